@@ -1,0 +1,1 @@
+"""Plain Python and torch, with no Prefect or BentoML."""

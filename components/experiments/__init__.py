@@ -1,0 +1,1 @@
+"""A/B rollouts and the deployment record."""

@@ -1,0 +1,1 @@
+"""A video platform with known ground truth."""

@@ -1,0 +1,1 @@
+"""Settings, column names, paths and errors."""

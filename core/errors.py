@@ -1,0 +1,17 @@
+"""Errors that a user can act on. The CLI prints their message alone and exits 2."""
+
+
+class WatchnextError(Exception):
+    """Says what is wrong, where, and what to do about it."""
+
+
+class SettingsError(WatchnextError):
+    """A setting is unknown, invalid or at odds with the data."""
+
+
+class DataError(WatchnextError):
+    """Input that cannot be read, or that failed validation."""
+
+
+class ModelError(WatchnextError):
+    """A model is missing, damaged or failed to train."""

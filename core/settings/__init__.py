@@ -1,0 +1,81 @@
+"""`watchnext.yaml`, validated."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+
+from watchnext.core.errors import SettingsError
+from watchnext.core.settings.data import DataSettings
+from watchnext.core.settings.models import (
+    FeatureSettings,
+    GateSettings,
+    RankerSettings,
+    RetrievalSettings,
+    TrainingSettings,
+)
+from watchnext.core.settings.objectives import Objective
+from watchnext.core.settings.rollout import RolloutSettings, ScheduleSettings
+from watchnext.core.settings.section import Section
+from watchnext.core.settings.serving import ServingSettings
+
+S = TypeVar("S", bound=Section)
+
+
+class Settings(Section):
+    data: DataSettings = DataSettings()
+    objectives: dict[str, Objective] = {}
+    features: FeatureSettings = FeatureSettings()
+    retrieval: RetrievalSettings = RetrievalSettings()
+    ranker: RankerSettings = RankerSettings()
+    training: TrainingSettings = TrainingSettings()
+    gates: GateSettings = GateSettings()
+    serving: ServingSettings = ServingSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+
+    def with_overrides(self, overrides: Sequence[str]) -> "Settings":
+        """Applies `KEY=VALUE` strings, where a key is dotted and a value is YAML."""
+        values = self.model_dump()
+        for override in overrides:
+            key, equals, text = override.partition("=")
+            if not equals:
+                raise SettingsError(f"--set {override}: write KEY=VALUE, as in ranker.experts=8.")
+            *parents, leaf = key.strip().split(".")
+            block = values
+            for parent in parents:
+                block = block.setdefault(parent, {})
+                if not isinstance(block, dict):
+                    raise SettingsError(f"--set {override}: {parent} has no keys under it.")
+            block[leaf] = _parse(text, f"--set {override}")
+        return _validate(Settings, values, "--set")
+
+
+def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
+    settings = read_section(Settings, path)
+    return settings.with_overrides(overrides) if overrides else settings
+
+
+def read_section(section: type[S], path: Path) -> S:
+    return _validate(section, _parse(path.read_bytes(), str(path)) or {}, str(path))
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise SettingsError(f"{origin} is not valid YAML: {error}") from None
+
+
+def _validate(section: type[S], values: Any, origin: str) -> S:
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        problems = [
+            f"{'.'.join(map(str, problem['loc'])) or 'top level'}: "
+            + ("unknown setting" if problem["type"] == "extra_forbidden" else problem["msg"])
+            for problem in error.errors()
+        ]
+        raise SettingsError(f"{origin}: {'; '.join(problems)}") from None

@@ -1,0 +1,9 @@
+from watchnext.core.settings.section import Section
+
+
+class RolloutSettings(Section):
+    pass
+
+
+class ScheduleSettings(Section):
+    pass

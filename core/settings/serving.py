@@ -1,0 +1,5 @@
+from watchnext.core.settings.section import Section
+
+
+class ServingSettings(Section):
+    pass

@@ -1,0 +1,1 @@
+"""Histories, feature definitions and their Feast views."""
