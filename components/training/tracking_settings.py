@@ -1,0 +1,93 @@
+"""`mlflow.yaml`, validated. Nothing here imports MLflow, which is slow to load."""
+
+import os
+import re
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import StringConstraints
+
+from watchnext.core.errors import SettingsError
+from watchnext.core.files import replacing
+from watchnext.core.settings import read_section
+from watchnext.core.settings.section import Section
+
+TRACKING_FILE = "mlflow.yaml"
+SQLITE = "sqlite:///"
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+StoreUri = Annotated[str, StringConstraints(pattern=r"^([a-z0-9+-]+://.|databricks|\$\{)")]
+
+
+class TrackingSettings(Section):
+    tracking_uri: StoreUri
+    registry_uri: StoreUri | None = None
+    experiment: Text
+    artifact_location: Text | None = None
+    registered_model: Annotated[str, StringConstraints(pattern=r"^\w[\w. -]*$")]
+
+
+def write_default(folder: Path) -> Path:
+    """Gives a workspace the default `mlflow.yaml`, unless it already has one."""
+    path = folder / TRACKING_FILE
+    if not path.exists():
+        with replacing(path) as scratch:
+            scratch.write_bytes(files("watchnext").joinpath(TRACKING_FILE).read_bytes())
+    return path
+
+
+def load_tracking_settings(folder: Path) -> TrackingSettings:
+    """A workspace's settings, with variables filled in and local paths made absolute."""
+    path = folder.resolve() / TRACKING_FILE
+    if not path.is_file():
+        raise SettingsError(
+            f"{path} is missing. Restore it, or copy it from a folder made by `watchnext init`."
+        )
+    written = read_section(TrackingSettings, path)
+    tracking = _store(written.tracking_uri, path)
+    return written.model_copy(
+        update={
+            "tracking_uri": tracking,
+            "registry_uri": _store(written.registry_uri or written.tracking_uri, path),
+            "artifact_location": _artifacts(written.artifact_location, tracking, path),
+        }
+    )
+
+
+def sqlite_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
+
+
+def without_credentials(text: str) -> str:
+    """Drops the user, password and query from each address in a text."""
+    return re.sub(r"(://)(?:\S*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", text)
+
+
+def _store(uri: str, origin: Path) -> str:
+    uri = _filled(uri, origin)
+    file = sqlite_file(uri)
+    return f"{SQLITE}{(origin.parent / file).resolve()}" if file else uri
+
+
+def _artifacts(location: str | None, tracking_uri: str, origin: Path) -> str | None:
+    if location is None:
+        if tracking_uri.startswith(("http", "databricks")):
+            return None
+        raise SettingsError(
+            f"{origin}: artifact_location can be null only with an MLflow server. "
+            "Name a folder or a bucket."
+        )
+    location = _filled(location, origin)
+    if re.match(r"[a-z0-9-]+:/", location):
+        return location
+    return (origin.parent / Path(location).expanduser()).resolve().as_uri()
+
+
+def _filled(text: str, origin: Path) -> str:
+    try:
+        return re.sub(r"\$\{(\w+)\}", lambda match: os.environ[match[1]], text)
+    except KeyError as error:
+        raise SettingsError(
+            f"{origin} uses ${{{error.args[0]}}}. Set that variable in the environment."
+        ) from None
