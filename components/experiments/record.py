@@ -1,0 +1,155 @@
+"""The one record of what serves, changed atomically, with an audit entry for every change."""
+
+import getpass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Final, Literal, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from watchnext.core.errors import WatchnextError
+from watchnext.core.files import replacing
+from watchnext.core.workspace import Workspace
+
+EXTERNAL: Final = "external"
+"""Stands where a version would, for the recommender that a team had before watchnext."""
+
+LOCK_WAIT_SECONDS = 10
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class Deployment(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: Literal[1] = 1
+    revision: int = 0
+    """Rises by one with each change."""
+    champion: str | None = None
+    external: bool = False
+    """The team's own recommender is the incumbent: only the challenger's arm gets our lists."""
+    previous: tuple[str, ...] = ()
+    """Earlier champions, oldest first."""
+    waiting: str | None = None
+    """The newest version that passed its gates while it could not start."""
+    paused: bool = False
+    """Set by a manual rollback. No version is released automatically until it is cleared."""
+
+    challenger: str | None = None
+    share: float = Field(default=0.0, ge=0, le=0.5)
+    """Of all users, for the challenger. The control is as large."""
+    salt: str | None = None
+    """New for each experiment, so it also names the experiment in the served log."""
+    metric: str | None = None
+    steps: tuple[float, ...] = ()
+    started_at: datetime | None = None
+    """By the wall clock. Decisions use the data's own time."""
+    ramped_at: datetime | None = None
+    """The data's time when the share last grew."""
+
+    @property
+    def incumbent(self) -> str | None:
+        """What the control and the unenrolled get."""
+        return EXTERNAL if self.external else self.champion
+
+    def without_experiment(self) -> "Deployment":
+        kept = {"revision", "champion", "external", "previous", "waiting", "paused"}
+        return Deployment(**self.model_dump(include=kept))
+
+    def but(self, **changes: Any) -> "Deployment":
+        return Deployment(**{**self.model_dump(), **changes})
+
+
+class AuditEntry(BaseModel):
+    at: datetime
+    actor: str
+    action: str
+    reason: str
+    evidence: dict[str, Any] | None = None
+    """The analysis that an automatic decision rested on."""
+    deployment: Deployment
+    """The record as this change left it."""
+
+
+class DeploymentRecord:
+    def __init__(self, workspace: Workspace) -> None:
+        self.folder = workspace.state / "deployment"
+        self.path = self.folder / "record.json"
+
+    def read(self) -> Deployment:
+        """Takes no lock and reads one small file, so a server can poll it."""
+        return _load(Deployment, self.path) if self.path.exists() else Deployment()
+
+    def audit(self, last: int | None = None) -> list[AuditEntry]:
+        """Oldest first."""
+        revisions = range(1, self.read().revision + 1)
+        wanted = revisions if last is None else revisions[max(len(revisions) - last, 0) :]
+        return [_load(AuditEntry, self._entry(revision)) for revision in wanted]
+
+    @contextmanager
+    def locked(self) -> Iterator[Deployment]:
+        """Yields the record, which nobody else can change meanwhile. Hold it only briefly.
+
+        The lock is not the workspace's, so a rollback never waits for a retrain.
+        """
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.folder / "record.lock", is_singleton=True)
+        try:
+            lock.acquire(timeout=LOCK_WAIT_SECONDS)
+        except Timeout:
+            raise WatchnextError(f"Another command is changing {self.path}. Try again.") from None
+        try:
+            yield self.read()
+        finally:
+            lock.release()
+
+    def write(
+        self, changed: Deployment, action: str, reason: str, evidence: dict[str, Any] | None = None
+    ) -> Deployment:
+        """Saves a changed copy of the current record. A copy of an older one is refused."""
+        with self.locked() as current:
+            if changed.revision != current.revision:
+                raise WatchnextError(
+                    "The deployment changed while this command was running, so it did nothing. "
+                    "See `watchnext status`, then try again."
+                )
+            saved = changed.but(revision=current.revision + 1)
+            entry = AuditEntry(
+                at=datetime.now(UTC),
+                actor=_actor(),
+                action=action,
+                reason=reason,
+                evidence=evidence,
+                deployment=saved,
+            )
+            # The entry goes first and counts only once the record has its revision, so a crash
+            # leaves neither a change without an entry nor an entry without a change.
+            for path, content in ((self._entry(saved.revision), entry), (self.path, saved)):
+                with replacing(path) as scratch:
+                    scratch.write_text(content.model_dump_json(indent=2), encoding="utf-8")
+            return saved
+
+    def _entry(self, revision: int) -> Path:
+        return self.folder / "audit" / f"{revision:06d}.json"
+
+
+def _load(model: type[M], path: Path) -> M:
+    try:
+        return model.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise WatchnextError(
+            f"{path} is damaged or from another release of watchnext "
+            f"({'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}). Each audit "
+            "entry holds a copy of the record under `deployment`."
+        ) from None
+
+
+def _actor() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        return "unknown"
