@@ -9,8 +9,8 @@ registry_uri: null
 
 experiment: watchnext
 
-# A folder or a bucket (s3://BUCKET/PREFIX). With null, an MLflow server chooses.
-# It applies when the experiment is created.
-artifact_location: .watchnext/mlflow/artifacts
+# A folder or a bucket (s3://BUCKET/PREFIX), fixed when the experiment is created.
+# With null, an MLflow server keeps the artifacts; without a server, .watchnext/mlflow/artifacts does.
+artifact_location: null
 
 registered_model: watchnext

@@ -15,6 +15,7 @@ from watchnext.core.settings.section import Section
 
 TRACKING_FILE = "mlflow.yaml"
 SQLITE = "sqlite:///"
+LOCAL_ARTIFACTS = ".watchnext/mlflow/artifacts"
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 StoreUri = Annotated[str, StringConstraints(pattern=r"^([a-z0-9+-]+://.|databricks|\$\{)")]
@@ -59,26 +60,35 @@ def sqlite_file(uri: str) -> Path | None:
     return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
 
 
+def is_server(uri: str) -> bool:
+    return uri.startswith(("http", "databricks"))
+
+
 def without_credentials(text: str) -> str:
-    """Drops the user, password and query from each address in a text."""
-    return re.sub(r"(://)(?:\S*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", text)
+    """Drops the user, password and query from each address, and any `password=` value."""
+    text = re.sub(r"(://)(?:\S*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", text)
+    return re.sub(r"(?i)(password|secret|token)=\S+", r"\1=***", text)
 
 
 def _store(uri: str, origin: Path) -> str:
     uri = _filled(uri, origin)
     file = sqlite_file(uri)
-    return f"{SQLITE}{(origin.parent / file).resolve()}" if file else uri
+    if file is None:
+        return uri
+    file = (origin.parent / file.expanduser()).resolve()
+    # MLflow and SQLAlchemy disagree on whether these are escapes, and would open another file.
+    if re.search(r"\?|%[0-9A-Fa-f]{2}", str(file)):
+        raise SettingsError(
+            f"{origin}: MLflow cannot keep its database at {file}, a path with ? or a % escape. "
+            "Rename the folder."
+        )
+    return f"{SQLITE}{file}"
 
 
 def _artifacts(location: str | None, tracking_uri: str, origin: Path) -> str | None:
-    if location is None:
-        if tracking_uri.startswith(("http", "databricks")):
-            return None
-        raise SettingsError(
-            f"{origin}: artifact_location can be null only with an MLflow server. "
-            "Name a folder or a bucket."
-        )
-    location = _filled(location, origin)
+    if location is None and is_server(tracking_uri):
+        return None
+    location = _filled(location or LOCAL_ARTIFACTS, origin)
     if re.match(r"[a-z0-9-]+:/", location):
         return location
     return (origin.parent / Path(location).expanduser()).resolve().as_uri()
