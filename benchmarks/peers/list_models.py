@@ -34,6 +34,7 @@ Recommend = Callable[[list[str], int], pl.DataFrame]
 SEED = 0
 WIDTH = 64
 NEGATIVES = 100
+EASE_ITEMS = 3000
 
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
@@ -52,7 +53,10 @@ def popularity(events: pl.DataFrame, moment: datetime, days: int | None) -> Iter
 
 
 def ease(events: pl.DataFrame, moment: datetime, regularization: float) -> Iterator[Recommend]:
-    yield _fitted(EASEModel(regularization), events, moment)
+    """Over the most frequent items, since its cost is cubic in their number."""
+    counts = events["item_id"].value_counts().sort("count", "item_id", descending=True)
+    frequent = events.join(counts.head(EASE_ITEMS), "item_id", "semi", maintain_order="left")
+    yield _fitted(EASEModel(regularization), frequent, moment)
 
 
 def als(
