@@ -1,0 +1,265 @@
+"""The Parquet lake: numbered batches of events, partitioned by day, and attribute versions.
+
+manifest.json                     which batches count
+events/day=D/DIGEST.parquet       named by content, so a day exported twice is stored once
+batches/N/partitions.json         the day files that batch N holds
+batches/N/*.parquet, rejected.csv its item and user rows, and the rows that it set aside
+versions/*.parquet                derived from those rows
+"""
+
+import hashlib
+import json
+import shutil
+import uuid
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Final
+
+import polars as pl
+
+from watchnext.components.data.actions import has_impressions
+from watchnext.components.data.manifest import Batch, Manifest
+from watchnext.components.data.merge import merge_events
+from watchnext.components.data.schema import KEY, REQUIRED, Table, event_type, feedback_in
+from watchnext.components.data.versions import no_versions, upsert
+from watchnext.core import columns as c
+from watchnext.core.errors import DataError
+from watchnext.core.files import replacing, sync
+from watchnext.core.workspace import Workspace
+
+PARTITIONS: Final = "partitions.json"
+REJECTED: Final = "rejected.csv"
+
+
+class Lake:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.root = workspace.lake
+        self.staging = workspace.state / "staged"
+        self.reports = workspace.state / "validation"
+
+    def events(self) -> pl.DataFrame:
+        """Every impression and search, merged by key and sorted by time."""
+        batches = self.batches()
+        rows = self.scan(self.partitions(batches), self.columns(batches)).collect()
+        if c.CLICK in rows and self._only_watches(batches):
+            # Served lists brought a click column to a log whose rows were all watches.
+            watched = pl.when(pl.col(c.ITEM).is_not_null()).then(pl.lit(1, pl.Float32))
+            rows = rows.with_columns(pl.col(c.CLICK).fill_null(watched))
+        return merge_events(rows, feedback_in(rows.columns))
+
+    def items(self) -> pl.DataFrame:
+        return self.versions("items")
+
+    def users(self) -> pl.DataFrame:
+        return self.versions("users")
+
+    def versions(self, table: Table) -> pl.DataFrame:
+        """Every version of every row, sorted by id and then by `valid_from`."""
+        name = self.manifest().versions.get(table)
+        if name is None:
+            return no_versions(KEY[table])
+        return pl.read_parquet(self.root / "versions" / name, glob=False)
+
+    def batches(self) -> list[Batch]:
+        return self.manifest().live
+
+    def revision(self) -> int:
+        """Rises whenever something is taken out."""
+        return self.manifest().revision
+
+    def cursor(self) -> dict[str, Any] | None:
+        """How far the service's inbox has been ingested."""
+        return self.manifest().cursor
+
+    def end(self) -> datetime | None:
+        return max((batch.end for batch in self.batches() if batch.end), default=None)
+
+    def fingerprint(self) -> str:
+        """A digest of the content, however it was split into batches. It reads the whole lake."""
+        digest = hashlib.sha256()
+        for frame in (self.events(), self.items(), self.users()):
+            names = sorted(frame.columns)
+            digest.update(repr(names).encode())
+            digest.update(frame.select(names).hash_rows().to_numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def manifest(self) -> Manifest:
+        return Manifest.read(self.root / "manifest.json")
+
+    def folder(self, number: int) -> Path:
+        return self.root / "batches" / f"{number:06d}"
+
+    def partitions(self, batches: Iterable[Batch]) -> list[str]:
+        """The day files of these batches, oldest day first."""
+        lists = (json.loads((self.folder(b.number) / PARTITIONS).read_bytes()) for b in batches)
+        return sorted({name for names in lists for name in names}, key=lambda n: (period_of(n), n))
+
+    def columns(self, batches: Iterable[Batch]) -> list[str]:
+        return sorted({*REQUIRED["events"], *(name for b in batches for name in b.columns)})
+
+    def scan(self, partitions: list[str], columns: list[str]) -> pl.LazyFrame:
+        """Rows as they were stored, not merged."""
+        schema = {name: event_type(name) for name in columns}
+        if not partitions:
+            return pl.LazyFrame(schema=schema)
+        return pl.scan_parquet(
+            [f"{self.root}/events/{name}" for name in partitions],
+            schema=schema,
+            missing_columns="insert",
+            extra_columns="ignore",
+            hive_partitioning=False,
+            glob=False,
+        )
+
+    def add(self, staged: Path, batch: Batch) -> Batch:
+        """Moves a staged batch in. None of it counts until the manifest is replaced."""
+        with self.workspace.writing():
+            manifest = self.manifest()
+            if not manifest.batches:
+                self._save(manifest)
+            batch = batch.model_copy(update={"number": len(manifest.batches) + 1})
+            folder = self.folder(batch.number)
+            if folder.exists():
+                self._sweep(manifest)
+            folder.parent.mkdir(exist_ok=True)
+            staged.rename(folder)
+            written = [*folder.glob("*.*"), folder, folder.parent]
+            for file in list(folder.glob("events/*/*.parquet")):
+                target = self.root / file.relative_to(folder)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                written += [file.replace(target), target.parent, target.parent.parent]
+            shutil.rmtree(folder / "events", ignore_errors=True)
+            with ThreadPoolExecutor(16) as pool:
+                list(pool.map(sync, set(written)))
+            self._fold(manifest, [batch])
+            manifest.batches.append(batch)
+            manifest.cursor = manifest.cursor if batch.cursor is None else batch.cursor
+            self._save(manifest)
+            self._sweep_versions(manifest)
+        return batch
+
+    def undo(self, number: int) -> Batch:
+        """Takes a batch out. Rows that another batch also brought stay."""
+        with self.workspace.writing():
+            manifest = self.manifest()
+            batch = next((batch for batch in manifest.live if batch.number == number), None)
+            if batch is None:
+                raise DataError(
+                    f"The lake has no batch {number}. `watchnext ingest --list` shows its batches."
+                )
+            batch.undone = True
+            if batch.live and batch.readings:
+                # The service's rows only shared a batch with the bad export: take them again.
+                earlier = [b.cursor for b in manifest.batches[: number - 1] if b.cursor is not None]
+                manifest.cursor = earlier[-1] if earlier else None
+            manifest.versions = {}
+            self._fold(manifest, manifest.live)
+            manifest.revision += 1
+            self._save(manifest)
+            self._sweep(manifest)
+        return batch
+
+    def forget(self, user_id: str) -> int:
+        """Erases a user for good, and returns the number of rows removed. Safe to repeat."""
+        with self.workspace.writing():
+            manifest = self.manifest()
+            manifest.forgotten = sorted({*manifest.forgotten, _tombstone(manifest, user_id)})
+            self._save(manifest)
+            self._sweep(manifest)
+            for folder in (self.staging, self.reports):
+                if folder.exists():
+                    shutil.rmtree(folder)
+            removed = 0
+            for file in self._files_with(user_id, manifest):
+                rows = pl.read_parquet(file, glob=False, hive_partitioning=False)
+                kept = rows.filter(pl.col(c.USER) != user_id)
+                removed += rows.height - kept.height
+                with replacing(file) as scratch:
+                    kept.write_parquet(scratch)
+            for file in self.root.glob(f"batches/*/{REJECTED}"):
+                rows = pl.read_csv(file, infer_schema=False, glob=False)
+                reason = pl.col("reason").str.replace_all(f"'{user_id}'", "''", literal=True)
+                with replacing(file) as scratch:
+                    rows.with_columns(reason).write_csv(scratch)
+            manifest.revision += 1
+            self._save(manifest)
+        return removed
+
+    def without_forgotten(self, rows: pl.DataFrame) -> pl.DataFrame:
+        manifest = self.manifest()
+        if not manifest.forgotten or c.USER not in rows:
+            return rows
+        tombstones = set(manifest.forgotten)
+        users = rows[c.USER].drop_nulls().unique()
+        erased = [user for user in users if _tombstone(manifest, user) in tombstones]
+        return rows.filter(~pl.col(c.USER).is_in(erased).fill_null(False))
+
+    def _only_watches(self, batches: list[Batch]) -> bool:
+        from_files = [b for b in batches if any(r.table == "events" for r in b.readings)]
+        return (
+            bool(from_files)
+            and not has_impressions(self.workspace.settings.data.events)
+            and not any(f"{c.CLICK}.count" in batch.profile for batch in from_files)
+        )
+
+    def _files_with(self, user_id: str, manifest: Manifest) -> list[Path]:
+        files = [self.root / "events" / name for name in self.partitions(manifest.live)]
+        files += [*self.root.glob("batches/*/users*"), *self.root.glob("versions/users*")]
+        if not files:
+            return []
+        users = pl.scan_parquet(
+            files,
+            schema={c.USER: pl.String},
+            extra_columns="ignore",
+            hive_partitioning=False,
+            include_file_paths="file",
+            glob=False,
+        )
+        holding = users.filter(pl.col(c.USER) == user_id).select("file").unique().collect()
+        return [Path(name) for name in holding["file"]]
+
+    def _fold(self, manifest: Manifest, batches: list[Batch]) -> None:
+        """Applies the batches' item and user rows to the manifest's versions, in new files."""
+        tables: dict[Table, pl.DataFrame] = {}
+        for batch in batches:
+            for upload in batch.uploads:
+                table = upload.table
+                if table not in tables:
+                    known = table in manifest.versions
+                    tables[table] = self.versions(table) if known else no_versions(KEY[table])
+                rows = pl.read_parquet(self.folder(batch.number) / upload.file, glob=False)
+                tables[table] = upsert(tables[table], rows, KEY[table], upload.partial)
+        for table, versions in tables.items():
+            manifest.versions[table] = f"{table}-{uuid.uuid4().hex}.parquet"
+            with replacing(self.root / "versions" / manifest.versions[table]) as scratch:
+                versions.write_parquet(scratch)
+
+    def _save(self, manifest: Manifest) -> None:
+        manifest.write(self.root / "manifest.json")
+
+    def _sweep(self, manifest: Manifest) -> None:
+        """Deletes what an undone batch or an interrupted command left behind."""
+        partitions = {self.root / "events" / name for name in self.partitions(manifest.live)}
+        for file in {*self.root.glob("events/*/*"), *self.root.glob("batches/*/.*")} - partitions:
+            file.unlink()
+        folders = {self.folder(batch.number) for batch in manifest.live}
+        for folder in set(self.root.glob("batches/*")) - folders:
+            shutil.rmtree(folder)
+        self._sweep_versions(manifest)
+
+    def _sweep_versions(self, manifest: Manifest) -> None:
+        for file in self.root.glob("versions/*"):
+            if file.name not in manifest.versions.values():
+                file.unlink()
+
+
+def period_of(partition: str) -> str:
+    """The day, or the month, that a partition's name gives."""
+    return partition.partition("/")[0].partition("=")[2]
+
+
+def _tombstone(manifest: Manifest, user_id: str) -> str:
+    return hashlib.sha256(f"{manifest.salt}{user_id}".encode()).hexdigest()
