@@ -75,7 +75,7 @@ def ingest(
             steps.discard(opened)
         typer.echo(f"{'Would add' if dry_run else f'Batch {batch.number}:'} {batch.summary()}.")
         if batch.rejected:
-            folder = report.parent if dry_run else Lake(opened).folder(batch.number)
+            folder = Lake(opened).reports if dry_run else Lake(opened).folder(batch.number)
             typer.echo(f"Rejected rows: {folder / REJECTED}")
         typer.echo(f"Report: {report}")
         if not dry_run:

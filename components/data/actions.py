@@ -15,10 +15,6 @@ IGNORE: Final = "ignore"
 AMOUNTS: Final = (c.WATCH_SECONDS, c.RATING)
 
 
-def has_impressions(source: EventSource) -> bool:
-    return c.CLICK in source.columns or IMPRESSION in source.event_types.values()
-
-
 def spread(rows: pl.DataFrame, source: EventSource) -> tuple[pl.DataFrame, pl.Series, pl.Series]:
     """The rows, a reason for each whose type is unknown, and whether each is to be ignored."""
     types = {name.lower(): meaning for name, meaning in source.event_types.items()}

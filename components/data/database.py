@@ -1,11 +1,12 @@
 """Reads a SQL query, from where the last batch stopped."""
 
+import heapq
 import os
 import re
 from collections.abc import Iterator
 from datetime import date, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import polars as pl
 
@@ -14,6 +15,8 @@ from watchnext.core.errors import DataError, SettingsError
 from watchnext.core.settings.data import Source
 
 Mark = int | float | str
+OVERLAP: Final = 1_000
+"""The last rows are read again, since a slow transaction can commit behind a faster one."""
 
 
 def is_database(path: str) -> bool:
@@ -27,8 +30,7 @@ def has_password(path: str) -> bool:
 class Query:
     def __init__(self, source: Source, root: Path, table: str) -> None:
         self.source, self.root, self.key = source, root, f"data.{table}"
-        self.mark: Mark | None = None
-        """The highest value of the incremental column among the rows read."""
+        self._highest: list[Any] = []
         if has_password(source.path or ""):
             raise SettingsError(
                 f"{self.key}.path holds a password. Put it in the environment: set PGPASSWORD, "
@@ -37,7 +39,20 @@ class Query:
         if not source.query:
             raise SettingsError(f"Set {self.key}.query to the SELECT statement for {source.path}.")
 
-    def chunks(self, since: Mark | None = None) -> Iterator[pl.DataFrame]:
+    def marks(self) -> tuple[Mark, Mark] | None:
+        """After a read: the incremental column's value to resume from, and its highest."""
+        if not self._highest:
+            return None
+        low, high = (
+            value if isinstance(value, int | float) else str(value)
+            for value in (self._highest[-1], self._highest[0])
+        )
+        return low, high
+
+    def chunks(
+        self, since: Mark | None = None, after: Mark | None = None
+    ) -> Iterator[pl.DataFrame]:
+        """The rows whose incremental column is at least `since` and more than `after`."""
         import sqlalchemy as sql
 
         engine = self._engine()
@@ -45,14 +60,15 @@ class Query:
         statement = str(self.source.query).strip().rstrip(";").replace(":", r"\:")
         statement = f"SELECT * FROM ({statement}\n) AS source"
         column = self.source.incremental
-        if column and since is not None:
-            name = engine.dialect.identifier_preparer.quote_identifier(column)
-            statement += f" WHERE source.{name} >= :since OR source.{name} IS NULL"
+        name = f"source.{engine.dialect.identifier_preparer.quote_identifier(column or '')}"
+        limits = {f"{name} >= :since": since, f"{name} > :after": after}
+        if tests := [test for test, limit in limits.items() if limit is not None]:
+            statement += f" WHERE {' AND '.join(tests)} OR {name} IS NULL"
         try:
             with engine.connect() as connection:
                 options = {"stream_results": True, "postgresql_readonly": True}
                 result = connection.execution_options(**options).execute(
-                    sql.text(statement), {"since": since}
+                    sql.text(statement), {"since": since, "after": after}
                 )
                 names, line = list(result.keys()), 1
                 if column and column not in names:
@@ -79,18 +95,22 @@ class Query:
             engine.dispose()
 
     def _advance(self, values: tuple[Any, ...]) -> None:
-        highest = max((value for value in values if value is not None), default=None)
-        if highest is not None:
-            mark = highest if isinstance(highest, int | float) else str(highest)
-            self.mark = mark if self.mark is None else max(self.mark, mark)  # type: ignore[type-var]
+        known = [value for value in values if value is not None]
+        try:
+            self._highest = heapq.nlargest(OVERLAP, self._highest + known)
+        except TypeError:
+            raise DataError(
+                f"{self.key}.incremental: {self.source.incremental} mixes numbers and text. "
+                "Cast it in the query, or name another column."
+            ) from None
 
     def _engine(self) -> Any:
         import sqlalchemy as sql
 
         text = os.path.expandvars(str(self.source.path))
-        if unset := re.search(r"\$\{?(\w+)", str(self.source.path)):
-            if unset[1] not in os.environ:
-                raise SettingsError(f"{self.key}.path needs {unset[1]} in the environment.")
+        for variable in re.findall(r"\$\{?(\w+)", str(self.source.path)):
+            if variable not in os.environ:
+                raise SettingsError(f"{self.key}.path needs {variable} in the environment.")
         try:
             url = sql.make_url(text)
         except (sql.exc.ArgumentError, ValueError):
@@ -113,6 +133,8 @@ class Query:
 def _series(name: str, values: tuple[Any, ...]) -> pl.Series:
     types = set(map(type, values)) - {type(None)}
     if len(types) == 1 and types <= {int, float, str, bool, date, datetime, list}:
-        return pl.Series(name, values, strict=False)
+        series = pl.Series(name, values, strict=False)
+        if series.null_count() == values.count(None):
+            return series
     # UUIDs, decimals, and SQLite's columns of mixed types lose nothing as text.
     return pl.Series(name, [None if value is None else str(value) for value in values], pl.String)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
 import polars as pl
 import yaml
@@ -12,8 +12,8 @@ from watchnext.components.data import actions, names, values
 from watchnext.components.data.database import is_database
 from watchnext.components.data.files import LINE
 from watchnext.components.data.mapping import REASON, Mapping
-from watchnext.components.data.merge import merge_events
-from watchnext.components.data.sample import Sample, take_sample
+from watchnext.components.data.objectives import infer_objectives
+from watchnext.components.data.sample import Sample, share, take_sample
 from watchnext.components.data.schema import (
     EVENT_TYPE,
     EVENT_VALUE,
@@ -22,7 +22,6 @@ from watchnext.components.data.schema import (
     TABLES,
     Kind,
     Table,
-    feedback_in,
     plain,
 )
 from watchnext.components.data.settings_file import render
@@ -32,7 +31,6 @@ from watchnext.core.errors import DataError, SettingsError
 from watchnext.core.files import replacing
 from watchnext.core.settings import Settings
 from watchnext.core.settings.data import AttributeSource, EventSource, Source
-from watchnext.core.settings.objectives import Objective
 from watchnext.core.workspace import SETTINGS_FILE, Workspace
 
 MOSTLY: Final = 0.9
@@ -73,6 +71,9 @@ def init_workspace(
             for key in type(source).model_fields:
                 if any(override.startswith(f"data.{table}.{key}=") for override in overrides):
                     chosen[key] = getattr(source, key)
+            if table == "events":
+                own = {name: name for name in given.objectives if name not in KINDS[table]}
+                chosen["columns"] = own | source.columns
             samples[table] = take_sample(table, type(source)(**chosen), root)
     sources: dict[str, Source] = {
         table: _events(sample) if table == "events" else _attributes(sample)
@@ -80,7 +81,7 @@ def init_workspace(
     }
     settings = given.model_copy(update={"data": given.data.model_copy(update=sources)})
     rows = {table: _tried(settings, sample) for table, sample in samples.items()}
-    objectives = _objectives(rows["events"], samples["events"])
+    objectives = infer_objectives(rows["events"], samples["events"])
     settings = settings.model_copy(update={"objectives": objectives})
     settings = settings.with_overrides([o for o in quoted if o.startswith("objectives.")])
     ignored = {table: sample.ignored for table, sample in samples.items()}
@@ -129,14 +130,10 @@ def _events(sample: Sample) -> EventSource:
         [columns[n] for n in (c.WATCH_SECONDS, c.RATING, EVENT_VALUE) if n in columns]
     )
     sample.settle_time(c.TIME)
-    if c.WATCH_SECONDS in columns and plain(columns[c.WATCH_SECONDS]) in (
-        "watch",
-        "watched",
-        "play",
-    ):
-        if _fits(sample, c.WATCH_SECONDS, "flag"):
-            # A bare "watched" of yes and no is a click, not a time.
-            columns.setdefault(c.CLICK, columns.pop(c.WATCH_SECONDS))
+    bare = plain(columns.get(c.WATCH_SECONDS, "")) in ("watch", "watched", "play")
+    if bare and _fits(sample, c.WATCH_SECONDS, "flag"):
+        # A "watched" of yes and no is a click, not a time.
+        columns.setdefault(c.CLICK, columns.pop(c.WATCH_SECONDS))
     for name in (*names.FLAGS, c.POSITION):
         kind: Kind = "number" if name == c.POSITION else "flag"
         # Under the exact name of a standard column, other values are errors to report.
@@ -172,6 +169,11 @@ def _event_types(sample: Sample) -> None:
     if EVENT_VALUE not in columns:
         absent = {c.WATCH_SECONDS: c.CLICK, c.RATING: actions.IGNORE}
         types = {k: absent.get(v, v) if v not in columns else v for k, v in types.items()}
+    seen = sample.text(columns[EVENT_TYPE]).str.to_lowercase()
+    unshown = actions.IMPRESSION not in types.values()
+    if unshown and 0 < (seen == "click").sum() < (seen == "view").sum():
+        # Beside rarer clicks, a view is the list being seen.
+        types["view"] = actions.IMPRESSION
     types |= chosen
     exact = plain(columns[EVENT_TYPE]) == EVENT_TYPE
     if not chosen and (c.CLICK in columns or set(types.values()) <= {actions.IGNORE}):
@@ -192,7 +194,7 @@ def _attributes(sample: Sample) -> AttributeSource:
             sample.ignored[column] = "a counter in an undated table would leak the future"
     others = [column for column in others if column not in sample.ignored]
     numberlike = [
-        n for n in others if _share(sample.text(n).str.contains(r"^[-+\d\s.,']+$")) > MOSTLY
+        n for n in others if share(sample.text(n).str.contains(r"^[-+\d\s.,']+$")) > MOSTLY
     ]
     amounts = [n for n in numberlike if not names.is_code(n)]
     sample.settle_marks(amounts + [columns[n] for n in (c.DURATION,) if n in columns])
@@ -212,8 +214,8 @@ def _attributes(sample: Sample) -> AttributeSource:
         distinct, large = text.n_unique(), len(text) >= ENOUGH_ROWS
         raw = sample.cells[column]
         numbers = values.parse(raw, "number", source)
-        numeric = _share(~values.unreadable(raw, numbers, "number")) == 1 and numbers.count() > 0
-        dated = raw.dtype.is_temporal() or _share(text.str.contains(r"^\d{4}-\d\d-\d\d")) > MOSTLY
+        numeric = share(~values.unreadable(raw, numbers, "number")) == 1 and numbers.count() > 0
+        dated = raw.dtype.is_temporal() or share(text.str.contains(r"^\d{4}-\d\d-\d\d")) > MOSTLY
         if not plain(column) or plain(column) in KINDS[sample.table] or "unnamed" in plain(column):
             sample.ignored[column] = "it has no name of its own"
         elif distinct == 0 or distinct == 1 and len(text) == sample.cells.height and large:
@@ -229,14 +231,10 @@ def _attributes(sample: Sample) -> AttributeSource:
     return AttributeSource(**settings)
 
 
-def _share(mask: pl.Series) -> float:
-    return float(mask.sum()) / len(mask) if len(mask) else 0
-
-
 def _fits(sample: Sample, name: str, kind: Kind) -> bool:
     source = Source(values=sample.settings.get("values", {}))
     cells = values.replaced(sample.cells[sample.columns[name]].alias(name), source).drop_nulls()
-    return _share(values.unreadable(cells, values.parse(cells, kind), kind)) < 1 - MOSTLY
+    return share(values.unreadable(cells, values.parse(cells, kind), kind)) < 1 - MOSTLY
 
 
 def _tried(settings: Settings, sample: Sample) -> pl.DataFrame:
@@ -253,45 +251,3 @@ def _tried(settings: Settings, sample: Sample) -> pl.DataFrame:
         problem = f"by column {sample.columns[c.AVAILABLE]}, no item is available"
         raise sample.unsettled(problem, "values.available={0: true, 1: false}")
     return rows
-
-
-def _objectives(rows: pl.DataFrame, sample: Sample) -> dict[str, Objective]:
-    feedback = feedback_in(rows.columns)
-    events = merge_events(rows, feedback).filter(pl.col(c.ITEM).is_not_null())
-    clicks = c.CLICK in feedback
-    if clicks and not events[c.CLICK].sum() and sample.cells.height < 1_000_000:
-        raise DataError(
-            f"{sample.origin} has no clicks, so there is nothing to learn from. Export a longer "
-            "period, or drop the click column if every row is a watch."
-        )
-    objectives = {}
-    for name in feedback:
-        known = events[name].drop_nulls()
-        if known.n_unique() < 2:
-            sample.ignored[sample.columns.get(name, name)] = (
-                "kept, but it never varies: no objective"
-            )
-            continue
-        fields: dict[str, Any] = {"negative": name in names.NEGATIVE}
-        if name == c.WATCH_SECONDS:
-            fields["kind"] = "watch_time"
-        elif name == c.RATING or name not in names.FLAGS and not known.is_in([0.0, 1.0]).all():
-            fields["kind"] = "regression"
-        if name == c.RATING:
-            fields["liked_from"] = _liked_from(known)
-        if name in names.ENGAGEMENT:
-            fields["role"] = "engagement"
-        if clicks and name != c.CLICK:
-            unclicked = events.filter(pl.col(name) > 0)[c.CLICK] == 0
-            fields["observed"] = "click" if _share(unclicked) < 0.01 else "impression"
-        objectives[name] = Objective(**fields)
-    return objectives
-
-
-def _liked_from(ratings: pl.Series) -> float:
-    """Four stars of five, the better of two thumbs, and else seven tenths of the scale."""
-    top = float(ratings.quantile(0.999, "higher"))  # type: ignore[arg-type]
-    if ratings.n_unique() == 2 and top <= 1:
-        return float(ratings.max())  # type: ignore[arg-type]
-    scale = next((scale for scale in (1, 5, 10, 20, 100) if top <= scale), top)
-    return min(4 if scale == 5 else round(0.7 * scale, 2), top)

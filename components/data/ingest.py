@@ -25,7 +25,7 @@ from watchnext.components.data.schema import (
     feedback_in,
 )
 from watchnext.components.data.sources import Arrival, read_new
-from watchnext.components.data.versions import upsert
+from watchnext.components.data.versions import Form, upsert
 from watchnext.core import columns as c
 from watchnext.core.errors import DataError, SettingsError
 from watchnext.core.workspace import Workspace
@@ -226,12 +226,14 @@ def _stage_attributes(
     # An undated row may reflect anything up to the end of the log, so it holds only from there.
     end = pl.lit(max(filter(None, (lake.end(), batch.end)), default=batch.created), TIME_TYPE)
     for index, (rows, partial) in enumerate(uploads):
-        since = pl.col(c.VALID_FROM).cast(TIME_TYPE).fill_null(end) if c.VALID_FROM in rows else end
+        dated = c.VALID_FROM in rows
+        since = pl.col(c.VALID_FROM).cast(TIME_TYPE).fill_null(end) if dated else end
         rows = lake.without_forgotten(rows).with_columns(since.alias(c.VALID_FROM))
-        upload = Upload(table=table, file=f"{table}-{index}.parquet", partial=partial)
+        form: Form = "partial" if partial else "dated" if dated else "current"
+        upload = Upload(table=table, file=f"{table}-{index}.parquet", form=form)
         rows.write_parquet(folder / upload.file)
         batch.uploads.append(upload)
-        versions = upsert(versions, rows, KEY[table], partial)
+        versions = upsert(versions, rows, KEY[table], form)
         if table == "items" and not partial:
             _require_catalogue(versions.unique(c.ITEM, keep="last"))
     setattr(batch, table, versions.height - before)

@@ -19,8 +19,8 @@ from typing import Any, Final
 
 import polars as pl
 
-from watchnext.components.data.actions import has_impressions
 from watchnext.components.data.manifest import Batch, Manifest
+from watchnext.components.data.mapping import Mapping
 from watchnext.components.data.merge import merge_events
 from watchnext.components.data.schema import KEY, REQUIRED, Table, event_type, feedback_in
 from watchnext.components.data.versions import no_versions, upsert
@@ -44,17 +44,17 @@ class Lake:
         """Every impression and search, merged by key and sorted by time."""
         batches = self.batches()
         rows = self.scan(self.partitions(batches), self.columns(batches)).collect()
-        if c.CLICK in rows and self._only_watches(batches):
+        if c.CLICK in rows and _only_watches(batches):
             # Served lists brought a click column to a log whose rows were all watches.
             watched = pl.when(pl.col(c.ITEM).is_not_null()).then(pl.lit(1, pl.Float32))
             rows = rows.with_columns(pl.col(c.CLICK).fill_null(watched))
         return merge_events(rows, feedback_in(rows.columns))
 
     def items(self) -> pl.DataFrame:
-        return self.versions("items")
+        return self._mapped("items")
 
     def users(self) -> pl.DataFrame:
-        return self.versions("users")
+        return self._mapped("users")
 
     def versions(self, table: Table) -> pl.DataFrame:
         """Every version of every row, sorted by id and then by `valid_from`."""
@@ -151,6 +151,8 @@ class Lake:
                     f"The lake has no batch {number}. `watchnext ingest --list` shows its batches."
                 )
             batch.undone = True
+            # A staged batch may count on day files that are about to go.
+            shutil.rmtree(self.staging, ignore_errors=True)
             if batch.live and batch.readings:
                 # The service's rows only shared a batch with the bad export: take them again.
                 earlier = [b.cursor for b in manifest.batches[: number - 1] if b.cursor is not None]
@@ -197,13 +199,13 @@ class Lake:
         erased = [user for user in users if _tombstone(manifest, user) in tombstones]
         return rows.filter(~pl.col(c.USER).is_in(erased).fill_null(False))
 
-    def _only_watches(self, batches: list[Batch]) -> bool:
-        from_files = [b for b in batches if any(r.table == "events" for r in b.readings)]
-        return (
-            bool(from_files)
-            and not has_impressions(self.workspace.settings.data.events)
-            and not any(f"{c.CLICK}.count" in batch.profile for batch in from_files)
-        )
+    def _mapped(self, table: Table) -> pl.DataFrame:
+        """An attribute that is taken out of the settings, perhaps for leaking, leaves at once."""
+        mapping = Mapping.of(self.workspace.settings, table)
+        readings = [r for b in self.batches() for r in b.readings if r.table == table]
+        removed = {name for reading in readings for name in reading.columns} - {*mapping.columns}
+        removed = removed - {c.VALID_FROM} if mapping.source.path else set()
+        return self.versions(table).drop(removed, strict=False)
 
     def _files_with(self, user_id: str, manifest: Manifest) -> list[Path]:
         files = [self.root / "events" / name for name in self.partitions(manifest.live)]
@@ -231,7 +233,7 @@ class Lake:
                     known = table in manifest.versions
                     tables[table] = self.versions(table) if known else no_versions(KEY[table])
                 rows = pl.read_parquet(self.folder(batch.number) / upload.file, glob=False)
-                tables[table] = upsert(tables[table], rows, KEY[table], upload.partial)
+                tables[table] = upsert(tables[table], rows, KEY[table], upload.form)
         for table, versions in tables.items():
             manifest.versions[table] = f"{table}-{uuid.uuid4().hex}.parquet"
             with replacing(self.root / "versions" / manifest.versions[table]) as scratch:
@@ -254,6 +256,11 @@ class Lake:
         for file in self.root.glob("versions/*"):
             if file.name not in manifest.versions.values():
                 file.unlink()
+
+
+def _only_watches(batches: list[Batch]) -> bool:
+    from_sources = [batch.profile for batch in batches if "rows" in batch.profile]
+    return bool(from_sources) and not any(f"{c.CLICK}.count" in p for p in from_sources)
 
 
 def period_of(partition: str) -> str:

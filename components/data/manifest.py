@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from watchnext.components.data.database import Mark
 from watchnext.components.data.schema import Table
+from watchnext.components.data.versions import Form
 from watchnext.core.errors import DataError
 from watchnext.core.files import replacing
 
@@ -23,9 +24,12 @@ class Reading(BaseModel):
     name: str
     digest: str = ""
     stamp: str = ""
-    """Size and change times, which spare an untouched file from being hashed again."""
+    """A file's size and change times, or a hash of a query's rows: a quick test for change."""
     settings: list[str] = []
-    mark: Mark | None = None
+    columns: list[str] = []
+    """The lake's names for the columns that were mapped."""
+    marks: tuple[Mark, Mark] | None = None
+    """Of a query: where to resume, and the highest value read."""
     rows: int = 0
     rejected: int = 0
 
@@ -35,7 +39,7 @@ class Upload(BaseModel):
 
     table: Table
     file: str
-    partial: bool
+    form: Form
 
 
 class Batch(BaseModel):

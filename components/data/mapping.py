@@ -11,13 +11,14 @@ from watchnext.components.data import actions, values
 from watchnext.components.data.files import FAULT, LINE
 from watchnext.components.data.schema import (
     EVENT_TYPE,
-    EVENT_VALUE,
     KINDS,
+    READ_ONLY,
     REQUIRED,
     SESSION,
     Kind,
     Table,
     event_type,
+    feedback_in,
     plain,
     squashed,
 )
@@ -38,13 +39,14 @@ class Mapping:
     """The lake's name for each column, and the source's."""
     kinds: dict[str, Kind]
     required: tuple[str, ...]
+    watches_click: bool = False
 
     @classmethod
     def of(cls, settings: Settings, table: Table, standard: bool = False) -> "Mapping":
         """With `standard`, columns under watchnext's own names are read even when not mapped."""
         source: Source = getattr(settings.data, table)
         kinds, columns = dict(KINDS[table]), dict(source.columns)
-        unmapped = [name for name in kinds if name not in (EVENT_TYPE, SESSION, EVENT_VALUE)]
+        unmapped = [name for name in kinds if name not in READ_ONLY]
         for name in unmapped if standard or not columns else REQUIRED[table]:
             columns.setdefault(name, name)
         if isinstance(source, AttributeSource):
@@ -71,7 +73,8 @@ class Mapping:
                 columns.setdefault(EVENT_TYPE, EVENT_TYPE)
             for name in columns:
                 kinds.setdefault(name, "feedback")
-        return cls(table, source, columns, kinds, REQUIRED[table])
+        clicks = standard and table == "events" and c.CLICK in settings.objectives
+        return cls(table, source, columns, kinds, REQUIRED[table], clicks)
 
     def is_header(self, names: list[str]) -> bool:
         present = set(map(squashed, names))
@@ -112,7 +115,7 @@ class Mapping:
 
     def parse(self, cells: pl.DataFrame, origin: str) -> tuple[pl.DataFrame, list[pl.Expr]]:
         """Typed columns, and expressions over them that give a reason where a cell is bad."""
-        parsed, reasons = [], []
+        parsed, reasons = [], list[pl.Expr]()
         for name, column in self.locate(cells.columns, origin).items():
             source, kind = self.source, self.kinds[name]
             if squashed(column) != squashed(self.columns[name]):
@@ -141,6 +144,8 @@ class Mapping:
             visitor = pl.lit("session:") + pl.col(SESSION)
             rows = rows.with_columns(pl.col(c.USER).fill_null(visitor)).drop(SESSION)
         rules = self._rules(rows)
+        if self._lists_watches(rows):
+            rows = rows.with_columns(pl.when(pl.col(c.ITEM).is_not_null()).then(1).alias(c.CLICK))
         if isinstance(self.source, EventSource) and EVENT_TYPE in rows:
             rows, unknown, skipped = actions.spread(rows, self.source)
             ignored, rules = ignored | pl.lit(skipped), [pl.lit(unknown), *rules]
@@ -151,8 +156,13 @@ class Mapping:
         rows = rows.filter(pl.col(REASON).is_null()).drop(LINE, REASON, "__ignored")
         return self._typed(rows), rejected
 
+    def _lists_watches(self, rows: pl.DataFrame) -> bool:
+        """A file with no click column, given to a log that has one, is of watches."""
+        pieces = {c.REQUEST, EVENT_TYPE, *feedback_in(rows.columns)} - {c.WATCH_SECONDS, c.RATING}
+        return self.watches_click and not pieces & {*rows.columns}
+
     def _rules(self, rows: pl.DataFrame) -> list[pl.Expr]:
-        rules = []
+        rules: list[pl.Expr] = []
         for name in self.required:
             empty = pl.col(name).is_null()
             if name == c.ITEM and c.QUERY in rows:

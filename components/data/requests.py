@@ -21,7 +21,7 @@ def read_pairs(workspace: Workspace, path: str | Path) -> pl.DataFrame:
         raise DataError(f"{path} is not a file.")
     events = Mapping.of(workspace.settings, "events", standard=True)
     columns = {name: column for name, column in events.columns.items() if name in _USED}
-    mapping = replace(events, columns=columns, required=(c.USER, c.ITEM))
+    mapping = replace(events, columns=columns, required=(c.USER, c.ITEM), watches_click=False)
     rows, rejected = mapping.read(
         read_chunks(Path(path), mapping.source, mapping.is_header), str(path)
     )

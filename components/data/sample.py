@@ -148,6 +148,10 @@ class Sample:
         self.settings.setdefault("units", {}).setdefault(name, unit or "seconds")
 
 
+def share(mask: pl.Series) -> float:
+    return float(mask.sum()) / len(mask) if len(mask) else 0
+
+
 def take_sample(table: Table, source: Source, root: Path) -> Sample:
     settings = source.model_dump(exclude_unset=True)
     path = str(source.path)

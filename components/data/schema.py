@@ -27,10 +27,11 @@ Kind = Literal[
 TABLES: Final[tuple[Table, ...]] = ("events", "items", "users")
 TIME_TYPE: Final = pl.Datetime("us", "UTC")
 
-# These three shape a row as it is read, and are not stored.
 EVENT_TYPE: Final = "event_type"
 EVENT_VALUE: Final = "event_value"
 SESSION: Final = "session_id"
+READ_ONLY: Final = (EVENT_TYPE, EVENT_VALUE, SESSION)
+"""These shape a row as it is read, and are not stored."""
 FOLLOWS: Final = "follows_impression"
 """Marks an action that belongs to the latest impression of its user and item."""
 

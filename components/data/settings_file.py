@@ -12,7 +12,7 @@ from watchnext.core.settings.objectives import Objective
 from watchnext.core.settings.section import Section
 
 _WIDTH: Final = 100
-_OFFERED: Final[dict[str, tuple[str, ...] | None]] = {
+_OFFERED: Final[dict[str, tuple[str, ...]]] = {
     "data.events": ("time_zone", "values"),
     "data.items": ("path",),
     "data.users": ("path",),
@@ -22,10 +22,10 @@ _OFFERED: Final[dict[str, tuple[str, ...] | None]] = {
     "ranker": ("formulation", "experts", "position", "epochs"),
     "training": ("seed", "warm_start", "device"),
     "gates": ("list_margin", "prediction_margin", "min_users"),
-    "rollout": None,
-    "schedule": None,
+    "rollout": ("mode", "steps", "step_hours", "deadline_days", "metric"),
+    "schedule": ("ingest", "retrain", "timezone"),
 }
-"""The settings that are shown at their defaults, as comments. None shows a whole block."""
+"""The settings that are shown at their defaults, as comments."""
 
 
 def render(settings: Settings, ignored: dict[Table, dict[str, str]]) -> str:
@@ -56,7 +56,7 @@ def _block(path: str, section: Section, notes: dict[str, list[str]]) -> Iterator
             body += _block(f"{path}.{name}", value, notes)
         elif name in changed:
             body += [*_comment(field.description), *_entry(name, values[name])]
-        elif offered is None or name in offered:
+        elif name in offered:
             body += _comment(field.description)
             body += [f"# {line}" for line in _entry(name, values[name])]
     for note in notes.get(path, []):

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import polars as pl
 
-from watchnext.components.data.database import Mark, Query, is_database
+from watchnext.components.data.database import Query, is_database
 from watchnext.components.data.files import LINE, find_files, read_chunks
 from watchnext.components.data.infer import infer_attributes
 from watchnext.components.data.manifest import Manifest, Reading
 from watchnext.components.data.mapping import REASON, Mapping
-from watchnext.components.data.schema import TABLES, Table, plain
-from watchnext.core.errors import DataError
+from watchnext.components.data.schema import EVENT_TYPE, FOLLOWS, READ_ONLY, TABLES, Table, plain
+from watchnext.core import columns as c
+from watchnext.core.errors import DataError, SettingsError
 from watchnext.core.progress import track
 from watchnext.core.workspace import Workspace
 
@@ -48,11 +49,16 @@ def read_new(
     ]
     held = _held_back(manifest, candidates)
     wanted = [x for x in candidates if x.named or _identity(x.reading) not in held]
-    arrivals = [
-        _read(workspace, manifest, candidate)
+    read = [
+        (candidate, arrival)
         for candidate in track([x for x in wanted if _is_new(manifest, x)], "Reading")
+        if (arrival := _read(workspace, manifest, candidate)) is not None
     ]
-    return [arrival for arrival in arrivals if arrival is not None]
+    for table in TABLES:
+        configured = [pair for pair in read if pair[0].reading.table == table and not pair[0].named]
+        if configured:
+            _require_mapped(manifest, configured[0][0].mapping, [pair[1] for pair in configured])
+    return [arrival for _, arrival in read]
 
 
 def _candidates(
@@ -67,10 +73,13 @@ def _candidates(
         data = settings.data.model_copy(update={table: source})
         settings = settings.model_copy(update={"data": data})
     mapping = Mapping.of(settings, table, standard=named is not None)
-    how = _settings(Mapping.of(settings, table))
+    configured = Mapping.of(settings, table)
+    common = Reading(
+        table=table, name="", settings=_settings(configured), columns=list(configured.columns)
+    )
     if named is None and is_database(source.path):
         digest = hashlib.sha256(f"{source.query} {source.incremental}".encode()).hexdigest()
-        reading = Reading(table=table, name=source.path, digest=digest, settings=how)
+        reading = common.model_copy(update={"name": source.path, "digest": digest})
         yield _Candidate(reading, mapping, None, False)
         return
     digests = {(r.name, r.stamp): r.digest for batch in manifest.batches for r in batch.readings}
@@ -78,7 +87,7 @@ def _candidates(
         name = str(path.relative_to(root) if path.is_relative_to(root) else path)
         stamp = _stamp(path)
         digest = digests.get((name, stamp)) or _digest(path)
-        reading = Reading(table=table, name=name, digest=digest, stamp=stamp, settings=how)
+        reading = common.model_copy(update={"name": name, "digest": digest, "stamp": stamp})
         yield _Candidate(reading, mapping, path, named is not None)
 
 
@@ -158,61 +167,100 @@ def _only_adds(before: list[str], now: list[str]) -> bool:
 
     added = set(now) - set(before)
     fresh = columns(added)
-    harmless = ("columns.", "event_types.", "values.", *(f"units.{name}=" for name in fresh))
-    # A request id or a session would give the same impression a second key.
+    about_fresh = [f"{key}.{name}=" for key in ("units", "values") for name in fresh]
+    harmless = ("columns.", "event_types.", *about_fresh)
+    # A request id, or impressions for actions to attach to, would give a row a second key.
     return (
         set(before) < set(now)
-        and all(fact.startswith(harmless) for fact in added)
-        and not fresh & {"request_id", "event_type"}
+        and all(fact.startswith(harmless) and not fact.endswith('="impression"') for fact in added)
+        and not fresh & {c.REQUEST, EVENT_TYPE}
     )
 
 
 def _read(workspace: Workspace, manifest: Manifest, candidate: _Candidate) -> Arrival | None:
     reading, mapping, path = candidate.reading, candidate.mapping, candidate.path
-    earlier = [r for batch in manifest.live for r in batch.readings if r.table == reading.table]
     origin = str(path or reading.name)
     if path is None:
-        query = Query(mapping.source, workspace.root, reading.table)
-        chunks = query.chunks(_resume_from(earlier, reading))
-    elif earlier and reading.table == "events" and not candidate.named and not path.stat().st_size:
+        tables = _read_query(
+            Query(mapping.source, workspace.root, reading.table), manifest, candidate
+        )
+        if tables is None:
+            return None
+        rows, rejected = tables
+    elif not path.stat().st_size and not candidate.named and not _alone(workspace, candidate):
         return None
     else:
-        chunks = read_chunks(path, mapping.source, mapping.is_header)
-    # Old files may lack a column that was added later, but a mistyped name is in no file.
-    untried = not candidate.named and not any(r.settings == reading.settings for r in earlier)
-    single = path is None or (workspace.root / str(mapping.source.path)).is_file()
-    rows, rejected = mapping.read(
-        _complete(chunks, mapping, origin) if untried and single else chunks, origin
-    )
-    if path is None:
-        reading.mark = query.mark
-    elif _stamp(path) != reading.stamp:
-        raise DataError(f"{path} changed while it was being read. Ingest when it is complete.")
+        rows, rejected = mapping.read(read_chunks(path, mapping.source, mapping.is_header), origin)
+        if _stamp(path) != reading.stamp:
+            raise DataError(f"{path} changed while it was being read. Ingest when it is complete.")
+        if not (rows.height or rejected.height) and (
+            candidate.named or _alone(workspace, candidate)
+        ):
+            raise DataError(f"{path} has no rows under its header. Export it again.")
     reading.rows, reading.rejected = rows.height + rejected.height, rejected.height
-    if not reading.rows and candidate.named:
-        raise DataError(f"{origin} has no rows under its header. Export it again.")
-    located = rejected.select(source=pl.lit(origin), line=LINE, reason=REASON)
-    return Arrival(reading, rows, located)
+    if reading.table == "events" and rows.height:
+        _require_consistent(manifest, candidate, rows)
+    return Arrival(reading, rows, rejected.select(source=pl.lit(origin), line=LINE, reason=REASON))
 
 
-def _complete(
-    chunks: Iterable[pl.DataFrame], mapping: Mapping, origin: str
-) -> Iterator[pl.DataFrame]:
-    source = mapping.source
-    attributes = [*getattr(source, "categorical", []), *getattr(source, "numeric", [])]
-    for chunk in chunks:
-        found = mapping.locate(chunk.columns, origin)
-        for name in (*source.columns, *map(plain, attributes)):
-            if name not in found:
-                raise mapping.missing(name, chunk.columns, origin)
-        yield chunk
+def _alone(workspace: Workspace, candidate: _Candidate) -> bool:
+    """In a folder, an empty file is only a quiet hour."""
+    return (workspace.root / Path(str(candidate.mapping.source.path)).expanduser()).is_file()
 
 
-def _resume_from(earlier: list[Reading], reading: Reading) -> Mark | None:
-    """The mark before last: a slow transaction can commit below a mark that was already taken."""
-    marks = [
-        r.mark
-        for r in earlier
-        if r.mark is not None and (r.name, r.digest) == (reading.name, reading.digest)
+def _read_query(
+    query: Query, manifest: Manifest, candidate: _Candidate
+) -> tuple[pl.DataFrame, pl.DataFrame] | None:
+    now = candidate.reading
+    same = [
+        (batch.undone, reading)
+        for batch in manifest.batches
+        for reading in batch.readings
+        if reading.name == now.name and _identity(reading) == _identity(now)
     ]
-    return marks[-2] if len(marks) > 1 else None
+    since = [reading.marks[0] for undone, reading in same if reading.marks and not undone]
+    # The rows of an undone batch are still in the database, and must not come back.
+    after = [reading.marks[1] for undone, reading in same if reading.marks and undone]
+    chunks = query.chunks(since[-1] if since else None, after[-1] if after else None)
+    rows, rejected = candidate.mapping.read(chunks, now.name)
+    now.marks = query.marks()
+    now.stamp = f"{rows.hash_rows().sort().implode().hash().item()} {rejected.height}"
+    return None if same and same[-1][1].stamp == now.stamp else (rows, rejected)
+
+
+def _require_consistent(manifest: Manifest, candidate: _Candidate, rows: pl.DataFrame) -> None:
+    """Under a new time zone or unit, a file that has grown would bring its history in twice."""
+    now, start = candidate.reading, rows.select(pl.col(c.TIME).min()).item()
+    numbers = [
+        str(batch.number)
+        for batch in manifest.live
+        for before in batch.readings
+        if (before.table, before.name) == (now.table, now.name)
+        and (candidate.path or before.digest == now.digest)
+        and before.settings != now.settings
+        and not _only_adds(before.settings, now.settings)
+        and batch.end is not None
+        and start <= batch.end
+    ]
+    if numbers:
+        raise SettingsError(
+            f"data.events has changed since {now.name} was read, and its rows overlap those "
+            f"already in the lake. Take out batch {', '.join(numbers)} with `watchnext ingest "
+            "--undo`, or give only the later rows, in another file or query."
+        )
+
+
+def _require_mapped(manifest: Manifest, mapping: Mapping, arrivals: list[Arrival]) -> None:
+    """An old file may lack a column that was added later, but a mistyped name is in none."""
+    table, source = mapping.table, mapping.source
+    attributes = [*getattr(source, "categorical", []), *getattr(source, "numeric", [])]
+    wanted = {name: f"data.{table}.columns.{name}" for name in source.columns}
+    wanted |= {plain(name): f"the attributes in data.{table}" for name in attributes}
+    found = {EVENT_TYPE if n == FOLLOWS else n for a in arrivals for n in a.rows.columns}
+    for batch in manifest.live:
+        found.update(name for r in batch.readings if r.table == table for name in r.columns)
+    for name, key in wanted.items():
+        if name not in found and name not in set(READ_ONLY) - {EVENT_TYPE}:
+            raise SettingsError(
+                f"{source.path} has no column {mapping.columns[name]}. Check {key}."
+            )

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Final
 
 import great_expectations as gx
-import great_expectations.expectations as gxe
 import polars as pl
 from great_expectations.data_context.types import base as config
+from great_expectations.exceptions.exceptions import GreatExpectationsError
 from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
+from great_expectations.expectations.metadata_types import FailureSeverity
 
 from watchnext.components.data import drift
 from watchnext.components.data.lake import REJECTED, Lake
@@ -31,7 +32,7 @@ RANGES: Final = {c.POSITION: (1, None), c.WATCH_SECONDS: (0, None), c.DURATION: 
 
 def check_batch(lake: Lake, staged: Path, batch: Batch, accept: bool) -> Path:
     shutil.rmtree(lake.reports, ignore_errors=True)
-    context = _context(lake.reports)
+    context = _context(lake.reports / "docs")
     problems = []
 
     bounds = list(_bounds(lake, batch))
@@ -51,8 +52,8 @@ def check_batch(lake: Lake, staged: Path, batch: Batch, accept: bool) -> Path:
             problems += [_failure(table, result) for result in _run(context, name, rows, suite)]
 
     context.build_data_docs()
-    _without_remote_images(lake.reports)
-    index_page = lake.reports / "index.html"
+    _without_remote_images(lake.reports / "docs")
+    index_page = lake.reports / "docs" / "index.html"
     if batch.rejected:
         shutil.copy(staged / REJECTED, lake.reports / REJECTED)
     if problems and accept:
@@ -88,13 +89,16 @@ def _bounds(lake: Lake, batch: Batch) -> Iterator[drift.Bound]:
 
 
 def _within(bound: drift.Bound) -> Any:
-    return gxe.ExpectColumnMaxToBeBetween(
-        column=bound.name,
-        min_value=bound.low,
-        max_value=bound.high,
+    return ExpectationConfiguration(
+        "expect_column_max_to_be_between",
+        {"column": bound.name, "min_value": bound.low, "max_value": bound.high},
         description=f"{bound.meaning} must be {_allowed(bound)}.",
-        severity="critical" if bound.blocks else "warning",
-    )
+        severity=FailureSeverity.CRITICAL if bound.blocks else FailureSeverity.WARNING,
+    ).to_domain_obj()
+
+
+def _expect(kind: str, **arguments: Any) -> Any:
+    return ExpectationConfiguration(kind, arguments).to_domain_obj()
 
 
 def _allowed(bound: drift.Bound) -> str:
@@ -121,18 +125,20 @@ def _parts(staged: Path, table: Table) -> Iterator[pl.DataFrame]:
 
 def _contract(table: Table, rows: pl.DataFrame) -> Iterator[Any]:
     for name in (KEY[table], c.TIME if table == "events" else c.VALID_FROM):
-        yield gxe.ExpectColumnValuesToNotBeNull(column=name)
+        yield _expect("expect_column_values_to_not_be_null", column=name)
     for name, (low, high) in RANGES.items():
         if name in rows and table == ("items" if name == c.DURATION else "events"):
-            yield gxe.ExpectColumnValuesToBeBetween(column=name, min_value=low, max_value=high)
+            yield _expect(
+                "expect_column_values_to_be_between", column=name, min_value=low, max_value=high
+            )
 
 
 def _own(lake: Lake, table: Table) -> Iterator[Any]:
     for index, own in enumerate(lake.workspace.settings.data.checks.expectations):
         if own.table == table:
             try:
-                yield ExpectationConfiguration(own.type, dict(own.kwargs)).to_domain_obj()
-            except (gx.exceptions.GreatExpectationsError, ValueError) as error:
+                yield _expect(own.type, **own.kwargs)
+            except (GreatExpectationsError, ValueError) as error:
                 cause = " ".join(str(error).split())
                 raise SettingsError(f"data.checks.expectations.{index}: {cause}") from None
 
