@@ -17,6 +17,7 @@ from watchnext.core.workspace import Workspace
 EXTERNAL: Final = "external"
 """Stands where a version would, for the recommender that a team had before watchnext."""
 
+KEPT_CHAMPIONS = 3
 LOCK_WAIT_SECONDS = 10
 
 M = TypeVar("M", bound=BaseModel)
@@ -32,7 +33,7 @@ class Deployment(BaseModel):
     external: bool = False
     """The team's own recommender is the incumbent: only the challenger's arm gets our lists."""
     previous: tuple[str, ...] = ()
-    """Earlier champions, oldest first."""
+    """The last few champions that a rollback would restore, oldest first."""
     waiting: str | None = None
     """The newest version that passed its gates while it could not start."""
     paused: bool = False

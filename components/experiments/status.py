@@ -1,0 +1,92 @@
+"""What serves and why, from small local files alone."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from watchnext.components.experiments.record import Deployment, DeploymentRecord
+from watchnext.core.files import replacing
+from watchnext.core.workspace import Workspace
+
+RECENT_CHANGES = 10
+
+
+def status(workspace: Workspace) -> dict[str, Any]:
+    """Ready for JSON. `analysis` is the latest check of the running experiment, if any."""
+    record = DeploymentRecord(workspace)
+    now = record.read()
+    path = _analysis_path(workspace)
+    analysis = json.loads(path.read_bytes()) if path.exists() else {}
+    return {
+        **now.model_dump(mode="json", exclude={"format", "share", "salt"}),
+        "challenger_share": now.share,
+        "analysis": analysis if now.salt and analysis.pop("salt", None) == now.salt else None,
+        "audit": [
+            entry.model_dump(mode="json", exclude={"deployment", "evidence"})
+            for entry in record.audit(RECENT_CHANGES)
+        ],
+    }
+
+
+def save_analysis(workspace: Workspace, deployment: Deployment, analysis: dict[str, Any]) -> None:
+    stamp = {"salt": deployment.salt, "checked_at": datetime.now(UTC).isoformat()}
+    with replacing(_analysis_path(workspace)) as scratch:
+        scratch.write_text(json.dumps(stamp | analysis), encoding="utf-8")
+
+
+def _analysis_path(workspace: Workspace) -> Path:
+    return DeploymentRecord(workspace).folder / "analysis.json"
+
+
+def as_text(found: dict[str, Any], details: bool = True) -> str:
+    """What `status` gave, for a terminal, ending with what to type next."""
+    lines = [f"Champion:   {found['champion'] or 'none'}"]
+    if found["external"]:
+        lines[0] += ", on standby while your own recommender serves"
+    if found["challenger"]:
+        lines.append(
+            f"Challenger: {found['challenger']}, with {found['challenger_share'] * 100:g}% of "
+            f"users, judged on {found['metric']}"
+        )
+    if found["waiting"]:
+        lines.append(f"Waiting:    {found['waiting']}")
+    if found["paused"]:
+        lines.append("Automatic releases are paused.")
+    if details and (analysis := found["analysis"]):
+        lines += ["", f"Checked at {_minute(analysis['checked_at'])}. {analysis['reason']}"]
+        lines.append(analysis_table(analysis))
+    if details and found["audit"]:
+        lines += ["", "Latest changes:"]
+        lines += [f"  {_minute(e['at'])}  {e['actor']}  {e['reason']}" for e in found["audit"]]
+    return "\n".join([*lines, f"Next: {_next_command(found)}"])
+
+
+def analysis_table(analysis: dict[str, Any]) -> str:
+    rows = [("Metric", "Control", "Change (always-valid interval)", "Verdict")]
+    for estimate in analysis["estimates"]:
+        control = f"{estimate['comparison']['control']:.4g}" if estimate["comparison"] else ""
+        rows.append((estimate["name"], control, estimate["change"], estimate["verdict"]))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    heading = (
+        f"{analysis['challenger_users']:,} users have met the challenger and "
+        f"{analysis['control_users']:,} the control, in {analysis['hours']:.0f} hours."
+    )
+    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n  ".join([heading, *table])
+
+
+def _next_command(found: dict[str, Any]) -> str:
+    if found["paused"]:
+        return "`watchnext rollout resume`, once the cause is fixed."
+    if found["challenger"] or found["waiting"]:
+        return (
+            "`watchnext rollout check` as traffic comes in, or leave that to `watchnext schedule`."
+        )
+    if found["champion"]:
+        return "`watchnext serve` to answer requests, `watchnext schedule` to keep retraining."
+    return "`watchnext run` to train the first model."
+
+
+def _minute(stamp: str) -> str:
+    return f"{datetime.fromisoformat(stamp):%Y-%m-%d %H:%M} UTC"
