@@ -1,5 +1,6 @@
 """A folder of ordinary log files, and beside them what is needed to carry the world on."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +9,7 @@ import polars as pl
 
 from watchnext.components.simulation.settings import WorldSettings
 from watchnext.components.simulation.world import Log, World
+from watchnext.core import columns as c
 from watchnext.core.errors import SettingsError
 from watchnext.core.files import replacing
 
@@ -15,8 +17,38 @@ Format = Literal["parquet", "csv"]
 WORLD_FILE = "world.npz"
 
 
+def create(
+    folder: Path, settings: WorldSettings, days: float, format: Format
+) -> tuple[Log, list[Path]]:
+    names = [WORLD_FILE, *(f"{table}.{format}" for table in ("events", "items", "users"))]
+    if taken := next((name for name in names if (folder / name).exists()), None):
+        raise SettingsError(
+            f"{folder / taken} exists already. Name another --output, or add --resume to carry "
+            "a simulated world on."
+        )
+    world = World(settings)
+    log = world.run(days)
+    paths = write_log(log, folder, format)
+    save_world(world, folder)
+    return log, paths
+
+
+def extend(folder: Path, days: float) -> tuple[Log, list[Path]]:
+    """Adds to the files, and gives the new events alone."""
+    world = load_world(folder)
+    log = world.run(days)
+    format: Format = "csv" if (folder / "events.csv").exists() else "parquet"
+    path = folder / f"events.{format}"
+    old = pl.read_csv(path, schema=log.events.schema) if format == "csv" else pl.read_parquet(path)
+    paths = write_log(replace(log, events=pl.concat([old, log.events])), folder, format)
+    save_world(world, folder)
+    return log, paths
+
+
 def write_log(log: Log, folder: Path, format: Format = "parquet", suffix: str = "") -> list[Path]:
     """Writes the events, items and users files, and gives their paths in that order."""
+    if format == "csv" and c.EMBEDDING in log.items:
+        raise SettingsError("CSV cannot hold content vectors. Use Parquet, or turn embeddings off.")
     tables = {f"events{suffix}": log.events, "items": log.items, "users": log.users}
     for name, table in tables.items():
         with replacing(folder / f"{name}.{format}") as scratch:

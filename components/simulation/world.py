@@ -20,6 +20,7 @@ Policy = Callable[[pl.DataFrame], Sequence[Sequence[str] | None]]
 """Takes a frame of requests and gives each a list of item ids, or None for the world's own."""
 
 PAGES_IN_A_VISIT = 4
+MAX_VISITS = 5_000_000
 SECOND = 1 / 86_400
 
 
@@ -65,6 +66,11 @@ class World:
     def steps(self, days: float, policy: Policy | None = None, hours: int = 24) -> Iterator[Log]:
         """Like `run`, but yields every `hours`, so that a policy can learn as it goes."""
         end = self.hour + round(days * 24)
+        if days * self.settings.users * self.settings.visits_per_day > MAX_VISITS:
+            raise DataError(
+                f"That is over {MAX_VISITS:,} visits, the most for one run. Ask for fewer users "
+                "or days."
+            )
         if end <= self.hour:
             raise DataError(f"Cannot simulate {days} days. Ask for an hour (0.04) or more.")
         users = self.users()
