@@ -1,0 +1,77 @@
+"""A server that runs for as long as a block does."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from watchnext.core.errors import WatchnextError
+
+START_SECONDS = 180
+STOP_SECONDS = 15
+
+
+def free_port(port: int = 0) -> int:
+    """The given port if nothing listens on it, or any free one for 0."""
+    try:
+        with socket.create_server(("127.0.0.1", port)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)
+        raise WatchnextError(
+            f"Cannot listen on port {port}: {cause}. Choose another with --port."
+        ) from None
+
+
+@contextmanager
+def background(
+    module: Sequence[str], port: int, ready: str, log: Path, environment: Mapping[str, str]
+) -> Iterator[None]:
+    """Runs `python -m MODULE…`, and enters the block once the path `ready` answers on loopback."""
+    free_port(port)
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("wb") as output:
+        # In a session of its own, Ctrl-C reaches it only after its clients have finished.
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", *module],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env={**os.environ, **environment},
+            start_new_session=True,
+        )
+    handlers = {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) == signal.SIG_DFL
+    }
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while not _answers(f"http://127.0.0.1:{port}{ready}"):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise WatchnextError(f"The server on port {port} did not start. See {log}.")
+            time.sleep(0.2)
+        yield
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(STOP_SECONDS)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _answers(url: str) -> bool:
+    try:
+        return httpx.get(url, trust_env=False).is_success
+    except httpx.TransportError:
+        return False

@@ -1,0 +1,31 @@
+"""A real Prefect server, without which cron schedules never fire. Imports no Prefect itself."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from watchnext.core.workspace import Workspace
+from watchnext.flows.environment import use_workspace_prefect
+from watchnext.flows.processes import background
+
+URL_VARIABLE = "PREFECT_API_URL"
+
+
+@contextmanager
+def prefect_server(workspace: Workspace, port: int) -> Iterator[str]:
+    """Yields the team's API address if there is one, or else that of a server on loopback."""
+    use_workspace_prefect(workspace)
+    if url := os.environ.get(URL_VARIABLE):
+        yield url
+        return
+    origin = f"http://127.0.0.1:{port}"
+    command = ["prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    # By default any web page could call this server, and so have its flows run any code.
+    environment = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": origin}
+    log = workspace.state / "prefect-server.log"
+    with background(command, port, "/api/health", log, environment):
+        os.environ[URL_VARIABLE] = f"{origin}/api"
+        try:
+            yield f"{origin}/api"
+        finally:
+            del os.environ[URL_VARIABLE]
