@@ -149,7 +149,8 @@ class Registry:
                 model = self._registered_model()
                 if model is None:
                     return False
-                if not self._owns(model.tags):
+                private = self.store.is_private(self.store.registry_uri)
+                if not (private or self._is_us(model.tags.get(OWNER, self._signature()))):
                     raise TrackingError(
                         f"the registered model {self.name} belongs to another workspace. Name "
                         f"another in mlflow.yaml, or delete its {OWNER} tag to take it over."
@@ -167,16 +168,19 @@ class Registry:
         return True
 
     def delete(self, version: str) -> None:
-        """Removes a version and its files. Of another workspace's, only the local copy goes."""
+        """Removes a version and its files. What another workspace still uses is left."""
         found = self.version(version)
         live = DeploymentRecord(self.workspace).read()
         if version in (live.champion, live.challenger, live.waiting, *live.previous[-1:]):
             raise ModelError(
                 f"Version {version} is serving, waiting to, or kept for a rollback. It stays."
             )
-        if OWNER in found.tags and self._owns(found.tags):
-            with self.store.connected() as client:
+        made_here = OWNER in found.tags and self._is_us(found.tags[OWNER])
+        with self.store.connected() as client:
+            if made_here or self.store.is_private(self.store.registry_uri):
                 client.delete_model_version(self.name, version)
+            # A copied workspace has its own registry, but may share the original's bucket.
+            if made_here or found.source.startswith(f"{self.workspace.root.as_uri()}/"):
                 self._artifacts(found.source).delete_artifacts()
         local = self.workspace.bundle(version)
         if local.is_dir():
@@ -215,11 +219,9 @@ class Registry:
                 scratch.write_text(uuid.uuid4().hex)
         return json.dumps({"id": _identity(root), "host": socket.gethostname(), "root": str(root)})
 
-    def _owns(self, tags: Mapping[str, str]) -> bool:
-        """A moved workspace stays the owner. A copy is not, while the original may still exist."""
-        if OWNER not in tags or self.store.is_private(self.store.registry_uri):
-            return True
-        owner, ours = json.loads(tags[OWNER]), json.loads(self._signature())
+    def _is_us(self, signature: str) -> bool:
+        """A moved workspace is the same one. A copy is not, while the original may still exist."""
+        owner, ours = json.loads(signature), json.loads(self._signature())
         moved = owner["host"] == ours["host"] and _identity(Path(owner["root"])) != owner["id"]
         return bool(owner["id"] == ours["id"] and (owner["root"] == ours["root"] or moved))
 

@@ -253,6 +253,15 @@ def test_a_copy_works_alone_and_never_writes_into_the_original(workspace, regist
     assert predict(copy, "1") == ["one", str(copy.root)]
 
 
+def test_a_copy_never_deletes_from_the_artifact_folder_it_shares(workspace, register, tmp_path):
+    original = make_workspace(workspace.root, artifact_location=str(tmp_path / "bucket"))
+    register(original, "one")
+    copy = Registry(Workspace.open(shutil.copytree(original.root, tmp_path / "copy")))
+    copy.delete("1")
+    assert copy.versions() == []
+    assert predict(original, "1") == ["one", str(original.root)]
+
+
 def test_in_a_shared_registry_a_moved_workspace_is_the_owner_and_a_copy_is_not(
     tmp_path, register, shared_uri, caplog
 ):
