@@ -1,5 +1,7 @@
 """The `watchnext` command. Commands import their work lazily, to keep `--help` quick."""
 
+import logging
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +24,17 @@ WorkspaceOption = Annotated[
 ]
 
 
+def command_line(words: str, workspace: Path) -> str:
+    """A command to type next, in the same workspace."""
+    where = "" if workspace == Path() else f" --workspace {shlex.quote(str(workspace))}"
+    return f"watchnext {words}{where}"
+
+
 def run() -> None:
+    progress = logging.getLogger("watchnext")
+    progress.addHandler(logging.StreamHandler())
+    progress.setLevel(logging.INFO)
+    progress.propagate = False
     try:
         app()
     except (WatchnextError, OSError) as error:

@@ -1,0 +1,98 @@
+"""`run` and `train`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from watchnext.cli.app import WorkspaceOption, app, command_line
+
+if TYPE_CHECKING:
+    from watchnext.components.training.candidate import Candidate
+
+REJECTED = 3
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+_NEXT = {
+    "champion": "serve",
+    "challenger": "rollout check",
+    "waiting": "rollout check",
+    "held": "rollout resume",
+}
+
+
+@app.command()
+def run(as_json: AsJson = False, workspace: WorkspaceOption = Path()) -> None:
+    """Retrain: ingest, validate, train, gate, and release a model that passes."""
+    from watchnext.core.workspace import Workspace
+    from watchnext.flows.environment import quiet_prefect, use_workspace_prefect
+
+    opened = Workspace.open(workspace)
+    use_workspace_prefect(opened)
+    quiet_prefect()
+    from watchnext.flows.retrain import retrain
+
+    result = retrain(str(opened.root))
+    if as_json:
+        found = _fields(result.candidate) if result.candidate else {}
+        typer.echo(json.dumps(result.model_dump(exclude={"candidate"}) | found))
+    else:
+        if result.candidate:
+            typer.echo(_measures(result.candidate))
+        typer.echo(result.message)
+        if result.bento:
+            typer.echo(f"Bento: {result.bento}")
+        typer.echo(f"Next: {command_line(_NEXT.get(result.outcome, 'status'), workspace)}")
+    raise typer.Exit(REJECTED if result.outcome == "rejected" else 0)
+
+
+@app.command()
+def train(
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(metavar="N", help="The run's name in MLflow.")] = None,
+    as_json: AsJson = False,
+    workspace: WorkspaceOption = Path(),
+) -> None:
+    """Run an experiment: train, gate and register a model, and never ship it."""
+    from watchnext.core.workspace import Workspace
+
+    opened = Workspace.open(workspace, overrides or ())
+    from watchnext.components.training.experiment import run_experiment
+
+    candidate = run_experiment(opened, name or " ".join(overrides or ()) or None)
+    if as_json:
+        typer.echo(json.dumps({"outcome": candidate.report.outcome} | _fields(candidate)))
+    else:
+        typer.echo(_measures(candidate))
+        typer.echo(f"Registered version {candidate.version}. {candidate.report.summary()}")
+        typer.echo(f"Next: {command_line(f'compare {candidate.version} OTHER', workspace)}")
+    raise typer.Exit(REJECTED if candidate.report.outcome == "rejected" else 0)
+
+
+def _fields(candidate: "Candidate") -> dict[str, object]:
+    return {
+        "version": candidate.version,
+        "training": candidate.training,
+        "gates": [check.model_dump() for check in candidate.report.checks],
+        "metrics": candidate.metrics,
+    }
+
+
+def _measures(candidate: "Candidate") -> str:
+    metrics = candidate.metrics
+    shown = {"NDCG@10": "ndcg_at_10", "NDCG@10 of trending": "source.trending.ndcg_at_10"}
+    for key in metrics:
+        objective, _, measure = key.partition(".")
+        if measure in ("auc", "rmse"):
+            shown[f"{objective} {measure.upper()}"] = key
+    lines = [
+        f"  {label:24}{metrics[key]:8.4g}  "
+        f"({metrics[f'{key}.low']:.3g} to {metrics[f'{key}.high']:.3g})"
+        for label, key in shown.items()
+        if key in metrics
+    ]
+    return "\n".join(
+        ["On the held-out events:", *lines] if lines else ["No event could be held out."]
+    )

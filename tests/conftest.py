@@ -16,3 +16,24 @@ def real_data():
     if not folder:
         pytest.skip("WATCHNEXT_TEST_DATA does not name the folder of public logs")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A small simulated workspace whose champion is version 1. Copy it before changing it."""
+    from watchnext.components.data.infer import init_workspace
+    from watchnext.components.data.ingest import commit, stage
+    from watchnext.components.experiments.release import release
+    from watchnext.components.recommender.refresh import refresh_features
+    from watchnext.components.simulation import World, WorldSettings
+    from watchnext.components.simulation.files import write_log
+    from watchnext.components.training.candidate import build_candidate
+
+    folder = tmp_path_factory.mktemp("trained")
+    log = World(WorldSettings(users=400, videos=400, seed=0)).run(6)
+    workspace = init_workspace(folder, *write_log(log, folder, "parquet")).workspace
+    with workspace.writing():
+        commit(workspace, stage(workspace))
+    refresh_features(workspace)
+    release(workspace, build_candidate(workspace, shipping=True).version)
+    return workspace

@@ -87,6 +87,10 @@ class RankerSettings(Section):
     """Feed each quantile as x, its square and its root."""
     watch_time_weights: bool = True
     """Weight positives by watch time. Off, the head learns only whether there was any."""
+    primary: str | None = None
+    """The objective that fitted score weights maximise. Left out, satisfied watching."""
+    relevance_weight: float | None = None
+    """The exponent of the watched-or-retrieved head in the final score. Left out, it is fitted."""
     epochs: PositiveInt = 8
     """The most passes. Training stops sooner when validation loss stops falling."""
 

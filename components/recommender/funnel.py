@@ -1,0 +1,152 @@
+"""The one request path: sources, filters, features, ranker, score. It works on whole batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from watchnext.components.ranking.ranker import Side
+from watchnext.components.ranking.relevance import log_popularity, source_features
+from watchnext.components.recommender.model import TRENDING, Model
+from watchnext.components.retrieval.pool import DEPTH, Pool, Shortlists
+from watchnext.components.retrieval.popular import trending_scores
+from watchnext.features import definitions
+from watchnext.features.clock import FOREVER
+from watchnext.features.ids import Array, Lists
+from watchnext.features.state import Items, Queries
+
+# Sources look this much further down, at most, to make up for what the filters will remove.
+EXTRA_DEPTH = 1_000
+# Enough queries to spread the cost of a call, and few enough to stay in the processor's cache.
+BATCH = 24
+
+
+@dataclass(frozen=True)
+class Scored:
+    pool: Pool
+    predictions: Array  # [pairs, objectives], per impression
+    terms: Array  # [pairs, objectives + 1]: the logs of the score's factors, relevance last
+    score: Array
+
+    def take(self, pairs: Array) -> "Scored":
+        return Scored(
+            self.pool.take(pairs), self.predictions[pairs], self.terms[pairs], self.score[pairs]
+        )
+
+    def top(self, k: int) -> "Scored":
+        """Each query's `k` best pairs, best first."""
+        order = np.lexsort((-self.score, self.pool.query))
+        return self.take(order[places(self.pool.query[order]) < k])
+
+
+def places(query: Array) -> Array:
+    """Each pair's place within its query, from 0."""
+    place: Array = np.arange(len(query)) - np.searchsorted(query, query)
+    return place
+
+
+class Funnel:
+    """A model bound to a snapshot of the items. Whatever it caches can be rebuilt from the two."""
+
+    def __init__(self, model: Model, items: Items) -> None:
+        self.model, self.items = model, items
+        self.trending = trending_scores(items, model.facts.half_life)
+        self._sources = [source.bind(items, self.trending) for source in model.sources.values()]
+        self._weights = np.array(list(model.weights.values()), np.float32)
+        self._dense, self._popularity = self._encode(items)
+        with torch.no_grad():
+            empty = model.ranker.item_side(items.take(slice(0)), self._dense[:0])
+        # Filled on first use, so that binding a large catalogue costs neither time nor memory.
+        self._side = Side(*(t.new_empty(len(items), *t.shape[1:]) for t in vars(empty).values()))
+        self._ready = np.zeros(len(items), bool)
+
+    def recommend(self, queries: Queries, k: int) -> Scored:
+        """The `k` best videos that each user has not watched."""
+        return self.score(queries, self.candidates(queries, k, [queries.watched])).top(k)
+
+    def candidates(
+        self, queries: Queries, k: int, blocked: Sequence[Lists], allowed: Array | None = None
+    ) -> Pool:
+        """At least `k` for each query, if that many are available, `allowed` and not `blocked`."""
+        quotas = self.model.quotas.copy()
+        trending = list(self.model.sources).index(TRENDING)
+        quotas[trending] = max(quotas[trending], k)
+        return self.shortlists(queries, blocked, allowed, int(quotas.max())).pool(quotas)
+
+    def shortlists(
+        self,
+        queries: Queries,
+        blocked: Sequence[Lists],
+        allowed: Array | None = None,
+        depth: int = 0,
+    ) -> Shortlists:
+        blocked, depth = [*blocked, queries.context_item], max(depth, DEPTH)
+        wanted = DEPTH + np.minimum(sum(lists.lengths for lists in blocked), EXTRA_DEPTH)
+        wanted = np.maximum(wanted, self.model.quotas.max())
+        open_from = self.items.open_from
+        if allowed is not None:
+            open_from = np.where(allowed, open_from, FOREVER)
+        nominations = [nominate(queries, wanted) for nominate in self._sources]
+        return Shortlists.admit(nominations, blocked, open_from, queries.time, depth)
+
+    def locate(self, queries: Queries, query: Array, item: Array) -> Pool:
+        """Given pairs as a pool, with the ranks that the sources give them."""
+        return self.shortlists(queries, [queries.watched]).locate(query, item)
+
+    @torch.no_grad()
+    def score(self, queries: Queries, pool: Pool, items: Items | None = None) -> Scored:
+        """`items`, with a row for each pair, replaces the snapshot when pairs are in its past."""
+        ranker, heads = self.model.ranker, self.model.ranker.heads
+        asked, item_dense, pair, inputs = self._features(queries, pool, items)
+        relevance = self.model.relevance(inputs)
+        values = np.empty((len(pool), 0), np.float32)
+        if heads.objectives:
+            side = (
+                self._item_side(pool.item) if items is None else ranker.item_side(items, item_dense)
+            )
+            lists = None
+            if ranker.attends:
+                lists = (
+                    queries.take(pool.query),
+                    self.items.take(pool.item) if items is None else items,
+                )
+            query = ranker.query_side(queries, asked).take(pool.query)
+            device = ranker.position.device_rows(queries.device)[pool.query]
+            values = heads.values(ranker(query, side, pair, device, None, lists)[0])
+        terms = np.column_stack([heads.log_terms(values), relevance.numpy()])
+        score = np.exp((terms @ self._weights).astype(np.float64))
+        return Scored(pool, heads.per_impression(values), terms, score)
+
+    def relevance_inputs(self, queries: Queries, pool: Pool) -> Tensor:
+        return self._features(queries, pool, None)[-1]
+
+    def _features(self, queries: Queries, pool: Pool, items: Items | None) -> tuple[Tensor, ...]:
+        ranker, priors = self.model.ranker, self.model.facts.shape.priors
+        asked = ranker.query_quantiles(definitions.query_features(queries, priors))
+        pair = ranker.pair_quantiles(
+            definitions.pair_features(queries, self.items.catalog, pool.query, pool.item)
+        )
+        if items is None:
+            index = torch.from_numpy(pool.item)
+            dense, popularity = (t.index_select(0, index) for t in (self._dense, self._popularity))
+        else:
+            dense, popularity = self._encode(items)
+        each = asked.index_select(0, torch.from_numpy(pool.query))
+        inputs = torch.cat(
+            [each, dense, pair, popularity, source_features(pool, self.model.quotas)], 1
+        )
+        return asked, dense, pair, inputs
+
+    def _encode(self, items: Items) -> tuple[Tensor, Tensor]:
+        features = definitions.item_features(items, self.model.facts.shape.priors)
+        return self.model.ranker.item_quantiles(features), log_popularity(features)
+
+    def _item_side(self, item: Array) -> Side:
+        if not self._ready[item].all():
+            new = np.unique(item[~self._ready[item]]).astype(np.int64)
+            side = self.model.ranker.item_side(self.items.take(new), self._dense[new])
+            self._side.hidden[new], self._side.vectors[new] = side.hidden, side.vectors
+            self._ready[new] = True
+        return self._side.take(item)

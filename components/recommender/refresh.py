@@ -1,0 +1,44 @@
+"""From the lake to the log in memory, and from there to Feast."""
+
+import hashlib
+from typing import Any
+
+import polars as pl
+
+from watchnext.components.data.lake import Lake
+from watchnext.core.errors import DataError
+from watchnext.core.workspace import Workspace
+from watchnext.features.log import Log
+from watchnext.features.store import Store
+
+
+def load_log(workspace: Workspace, asked: pl.DataFrame | None = None) -> Log:
+    lake = Lake(workspace)
+    if not lake.batches():
+        raise DataError(f"{workspace.root} has no data yet. Run `watchnext ingest` first.")
+    return Log(lake.events(), lake.items(), lake.users(), workspace.settings, asked)
+
+
+def refresh_features(workspace: Workspace, log: Log | None = None) -> int:
+    """Brings Feast up to date with the lake, and says how many rows that took."""
+    with workspace.writing():
+        store, origin = Store(workspace.feast), feature_origin(workspace)
+        before = store.origin()
+        if before == origin:
+            return 0
+        rebuilt = any(before.get(key) != origin[key] for key in ("revision", "settings"))
+        lake = Lake(workspace)
+        log = log or Log(lake.events(), lake.items(), lake.users(), workspace.settings)
+        return store.refresh(log, origin, rebuilt)
+
+
+def feature_origin(workspace: Workspace) -> dict[str, Any]:
+    """All that the stored features depend on."""
+    lake, settings = Lake(workspace), workspace.settings
+    objectives = {n: o.model_dump(exclude={"weight"}) for n, o in settings.objectives.items()}
+    return {
+        "batches": [batch.number for batch in lake.batches()],
+        "revision": lake.revision(),
+        "cursor": lake.cursor(),
+        "settings": hashlib.sha256(repr((objectives, settings.features)).encode()).hexdigest(),
+    }

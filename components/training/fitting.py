@@ -1,0 +1,141 @@
+"""A full retrain, and the step that moves a model on to later events."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from watchnext.components.ranking.clusters import user_clusters
+from watchnext.components.ranking.examples import Examples, survey
+from watchnext.components.recommender.model import Facts, Model
+from watchnext.components.retrieval.popular import best_half_life
+from watchnext.components.training import listwise, loop
+from watchnext.components.training.timeline import Timeline, steps
+from watchnext.components.training.vocabulary import vocabularies
+from watchnext.components.training.weights import TradeOff, fit_weights
+from watchnext.core.settings import Settings
+from watchnext.features.ids import Array
+from watchnext.features.log import Log
+
+# Sources are refitted this often across the ranker's window, each time ranking what comes next.
+FOLDS = 3
+LIST_QUERIES = 15_000
+RANKER_EXAMPLES, CHECK_EXAMPLES = 3_000_000, 50_000
+
+
+@dataclass
+class Trained:
+    model: Model
+    curves: dict[str, list[float]] = field(default_factory=dict)
+    trade_off: TradeOff | None = None
+
+
+def train(log: Log, settings: Settings, timeline: Timeline) -> Trained:
+    """A model from nothing, which has seen all that comes before the gate window."""
+    model = new_model(log, settings, timeline)
+    curves = fit_ranker(model, log, timeline) | _fit_lists(model, log, timeline)
+    trade_off = fit_weights(model, log, timeline.validation, timeline.gate)
+    advance(model, log, timeline.gate)
+    return Trained(model, curves, trade_off)
+
+
+def advance(model: Model, log: Log, until: int) -> Trained:
+    """Trains on the events since `seen_until`, at a cost that follows their number."""
+    start, rate = model.facts.seen_until, model.settings.training.learning_rate
+    curves: dict[str, list[float]] = {}
+    if new := len(log.between(start, until)):
+        torch.manual_seed(model.settings.training.seed + new)
+        most = min(LIST_QUERIES // 4, new * LIST_QUERIES // max(model.facts.span, 1))
+        lists = listwise.collect(model, log, start, until, until, most, ticks=2)
+        curves = listwise.fit(model.relevance, lists, [], 1, rate / 4).curves
+        curves |= advance_ranker(model, log, start, until)
+        curves |= _advance_sources(model, log, start, until)
+    model.facts.seen_until = max(start, until)
+    model.facts.seen_rows = len(log.between(0, model.facts.seen_until))
+    return Trained(model, curves)
+
+
+def new_model(log: Log, settings: Settings, timeline: Timeline) -> Model:
+    torch.manual_seed(settings.training.seed)
+    rows = log.between(0, timeline.validation)
+    shape, features = survey(log, rows[-RANKER_EXAMPLES:])
+    span = len(log.between(0, timeline.end))
+    model = Model(settings, Facts(shape=shape, span=span, seen_until=timeline.validation))
+    ranker = model.ranker
+    quantiles = (ranker.query_quantiles, ranker.item_quantiles, ranker.pair_quantiles)
+    for normaliser, sample in zip(quantiles, features, strict=True):
+        normaliser.fit(sample)
+    return model
+
+
+def fit_ranker(model: Model, log: Log, timeline: Timeline) -> dict[str, list[float]]:
+    settings, ranker = model.settings, model.ranker
+    if not settings.objectives:
+        return {}
+    rows = log.between(0, timeline.validation)[-RANKER_EXAMPLES:]
+    checks = loop.sample(log.between(timeline.validation, timeline.gate), CHECK_EXAMPLES)
+    ranker.adopt(vocabularies(log, rows, settings.retrieval.vocabulary))
+    if settings.ranker.cut == "cluster" and settings.ranker.formulation != "item":
+        ranker.cluster.adopt(*user_clusters(log, rows, settings.training.seed))
+    examples = Examples(ranker, model.facts.shape.priors, log, np.append(rows, checks))
+    ranker.heads.fit(examples.labels[: len(rows)])
+    fitted, held = np.split(np.arange(len(examples.rows)), [len(rows)])
+    size = loop.batch_size_for(model.facts.span, settings.training)
+    result = examples.fit(fitted, settings.ranker.epochs, settings.training, size, held)
+    model.facts.ranker_epochs = result.epochs
+    return result.curves
+
+
+def advance_ranker(model: Model, log: Log, start: int, until: int) -> dict[str, list[float]]:
+    settings, ranker, new = (
+        model.settings,
+        model.ranker,
+        log.between(start, until)[-RANKER_EXAMPLES:],
+    )
+    if not settings.objectives or not len(new):
+        return {}
+    span = _span(model, log, until)
+    ranker.adopt(vocabularies(log, span, settings.retrieval.vocabulary))
+    # As many older rows are mixed in, so that a short stretch does not overwrite all the rest.
+    older = loop.sample(span[span < new[0]], max(len(new), 2_000))
+    examples = Examples(ranker, model.facts.shape.priors, log, np.append(older, new))
+    every = np.arange(len(examples.rows))
+    size = loop.batch_size_for(model.facts.span, settings.training)
+    result = examples.fit(every, min(model.facts.ranker_epochs, 2), settings.training, size)
+    recent = loop.sample(every[-max(len(new), 5_000) :], CHECK_EXAMPLES // 2)
+    ranker.heads.calibrate(examples.logits(recent), examples.labels[recent])
+    return result.curves
+
+
+def _fit_lists(model: Model, log: Log, timeline: Timeline) -> dict[str, list[float]]:
+    cuts = steps(log, timeline.ranker, timeline.validation, FOLDS)
+    model.facts.half_life = best_half_life(log, [*cuts, timeline.gate])
+    following = log.between(cuts[0], [*cuts, timeline.gate][1])
+    curves = _advance_sources(model, log, 0, cuts[0], following)
+    examples = []
+    for start, end in zip(cuts, cuts[1:], strict=False):
+        examples += listwise.collect(model, log, start, end, cuts[-1], LIST_QUERIES // FOLDS)
+        _advance_sources(model, log, start, end)
+    gate = timeline.gate
+    checks = listwise.collect(
+        model, log, timeline.validation, gate, gate, LIST_QUERIES // 5, ticks=2
+    )
+    rate = model.settings.training.learning_rate
+    return curves | listwise.fit(model.relevance, examples, checks, 12, rate).curves
+
+
+def _advance_sources(
+    model: Model, log: Log, start: int, until: int, validation: Array | None = None
+) -> dict[str, list[float]]:
+    curves = {}
+    if model.neural is not None:
+        span = _span(model, log, until)
+        model.neural.network.adopt(vocabularies(log, span, model.settings.retrieval.vocabulary))
+        curves = model.neural.fit(log, span, len(log.between(start, until)), validation).curves
+    for source in model.sources.values():
+        source.learn(log, until)
+    return curves
+
+
+def _span(model: Model, log: Log, until: int) -> Array:
+    return log.between(0, until)[-model.facts.span :]

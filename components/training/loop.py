@@ -1,0 +1,130 @@
+"""The one training loop. It needs only torch and NumPy."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from watchnext.components.training.embedding import IdTable
+from watchnext.core.errors import ModelError
+from watchnext.core.progress import track
+from watchnext.core.settings.models import TrainingSettings
+from watchnext.features.ids import Array
+
+PATIENCE = 2
+Losses = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Examples are numbers that only the task understands."""
+
+    name: str
+    model: nn.Module
+    examples: Callable[[], Array]  # those of one epoch
+    losses: Callable[[Array], Losses]  # means over a batch, which are added up
+    batch_size: int
+    embedding_rate: float = 0.0
+    damping: float = 0.0
+    weight_decay: float = 0.01
+
+
+@dataclass
+class Fit:
+    epochs: int = 0
+    """The number of passes behind the state that was kept."""
+    curves: dict[str, list[float]] = field(default_factory=dict)
+
+
+def device_for(settings: TrainingSettings) -> torch.device:
+    return torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def batch_size_for(examples: int, settings: TrainingSettings) -> int:
+    """About 150 steps an epoch, within what keeps the processor busy."""
+    return settings.batch_size or 2 ** int(np.clip(math.log2(examples / 150 + 1), 7, 11))
+
+
+def fit(task: Task, epochs: int, rate: float, validation: Array | None = None) -> Fit:
+    """With `validation`, stops when its loss no longer falls and keeps the best state."""
+    model, result = task.model, Fit(epochs)
+    dense = list(model.parameters())
+    optimizer = torch.optim.AdamW(dense, rate, weight_decay=task.weight_decay, fused=True)
+    best, best_state = math.inf, None
+    for epoch in range(1, epochs + 1):
+        for name, loss in _epoch(task, optimizer, f"{task.name}, pass {epoch}").items():
+            result.curves.setdefault(f"{task.name}.train.{name}", []).append(loss)
+        if validation is None or not len(validation):
+            continue
+        loss = _validate(task, validation)
+        result.curves.setdefault(f"{task.name}.validation", []).append(loss)
+        if loss < best:
+            best, result.epochs = loss, epoch
+            best_state = {name: value.clone() for name, value in model.state_dict().items()}
+        elif epoch - result.epochs >= PATIENCE:
+            break
+    if best_state is not None:
+        model.load_state_dict(best_state)
+    model.eval()
+    return result
+
+
+def _epoch(task: Task, optimizer: torch.optim.Optimizer, label: str) -> dict[str, float]:
+    model, examples = task.model.train(), task.examples()
+    if not len(examples):
+        return {}
+    examples = examples[torch.randperm(len(examples)).numpy()]
+    batches = np.array_split(examples, math.ceil(len(examples) / task.batch_size))
+    tables = [module for module in model.modules() if isinstance(module, IdTable)]
+    dense = [parameter.data for parameter in model.parameters()]
+    average, device = [parameter.clone() for parameter in dense], dense[0].device
+    totals: dict[str, float] = {}
+    for step, batch in enumerate(track(batches, label)):
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            losses = task.losses(batch)
+        stacked = torch.stack(list(losses.values()))
+        for name, loss in zip(losses, stacked.tolist(), strict=True):
+            if not math.isfinite(loss):
+                raise ModelError(
+                    f"The {task.name}'s loss for '{name}' became {loss} in step {step + 1}. Check "
+                    "that column for extreme values, or lower training.learning_rate."
+                )
+            totals[name] = totals.get(name, 0.0) + loss / len(batches)
+        optimizer.zero_grad()
+        torch.autograd.backward(stacked.sum())
+        optimizer.step()
+        for table in tables:
+            table.step(task.embedding_rate, len(batch), task.damping)
+        # The mean of an epoch's second half is less noisy than its last step.
+        if (averaged := step + 1 - len(batches) // 2) > 0:
+            torch._foreach_lerp_(average, dense, 1 / averaged)
+    torch._foreach_copy_(dense, average)
+    return totals
+
+
+@torch.no_grad()
+def _validate(task: Task, examples: Array) -> float:
+    task.model.eval()
+    batches = np.array_split(examples, math.ceil(len(examples) / task.batch_size / 4))
+    # The same sampled negatives each time, so that epochs differ only in the model.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return float(np.mean([float(sum(task.losses(batch).values())) for batch in batches]))
+
+
+def sample(rows: Array, most: int) -> Array:
+    """A random subset, in its original order."""
+    if len(rows) <= most:
+        return rows
+    return rows[np.sort(torch.randperm(len(rows))[:most].numpy())]
+
+
+def capped(owner: Array, most: int) -> Array:
+    """The positions of a random subset with no more than `most` for any owner."""
+    shuffled = torch.randperm(len(owner)).numpy()
+    order = shuffled[np.argsort(owner[shuffled], kind="stable")]
+    rank = np.arange(len(order)) - np.searchsorted(owner[order], owner[order])
+    return np.sort(order[rank < most])
