@@ -1,6 +1,7 @@
 """Times are microseconds since the epoch. Popularity and age run on the data's own clock."""
 
 from datetime import UTC, datetime, timedelta
+from time import time_ns
 
 import numpy as np
 import polars as pl
@@ -36,6 +37,10 @@ def micros(times: pl.Series) -> Array:
 def to_micros(moment: datetime) -> int:
     """A time with no zone is UTC."""
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
+
+
+def wall_clock() -> int:
+    return time_ns() // 1_000
 
 
 def to_datetime(time: int) -> datetime:

@@ -140,7 +140,7 @@ def nested_first(lists: Lists) -> pl.Series:
     return lists.to_series().list.first().fill_null("")
 
 
-def items_from(rows: pl.DataFrame, layout: Layout) -> Items:
+def items_from(rows: pl.DataFrame, layout: Layout, ids: Ids | None = None) -> Items:
     """The snapshot that the request path works from."""
     attributes = rows.select(pl.selectors.starts_with(ATTRIBUTE))
     attributes = attributes.rename(lambda name: name.removeprefix(ATTRIBUTE))
@@ -153,7 +153,7 @@ def items_from(rows: pl.DataFrame, layout: Layout) -> Items:
     clock = np.full(len(rows), layout.clock)
     traffic = popularity(decayed, last_watched, clock).sum(axis=0).astype(np.float32)
     return Items(
-        catalog=Catalog(Ids(rows[c.ITEM].to_list()), attributes),
+        catalog=Catalog(ids or Ids(rows[c.ITEM].to_list()), attributes),
         kinds=layout.kinds,
         engaged_users=layout.engaged_users,
         index=index,

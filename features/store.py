@@ -82,6 +82,9 @@ class Store:
 
         return FeatureStore(repo_path=str(self.folder))
 
+    def reconnect(self) -> None:
+        vars(self).pop("feast", None)
+
     def origin(self) -> Mapping[str, Any]:
         if not self.items_file.exists():
             return {}

@@ -8,6 +8,7 @@ from prefect.artifacts import create_link_artifact
 from prefect.cache_policies import NO_CACHE
 
 from watchnext.components.data import ingest as steps
+from watchnext.components.data.feedback import stage_all
 from watchnext.components.recommender.refresh import refresh_features
 from watchnext.core.workspace import Workspace
 
@@ -35,7 +36,7 @@ def ingest(
 
 @task(cache_policy=NO_CACHE)
 def stage(workspace: str, events: str | None, items: str | None, users: str | None) -> Path | None:
-    return steps.stage(Workspace.open(workspace), events, items, users)
+    return stage_all(Workspace.open(workspace), events, items, users)
 
 
 @task(cache_policy=NO_CACHE)

@@ -20,7 +20,7 @@ from watchnext.features.log import Log
 from watchnext.features.state import Items, Queries
 
 CHUNK = 50_000
-DAMPING = 1.0
+DAMPING = 3.0
 MAX_DEVICES = 16
 
 
@@ -109,24 +109,6 @@ class Examples:
         chunks = np.array_split(batch, len(batch) // 4096 + 1)
         return torch.cat([self.forward(chunk, positioned)[0] for chunk in chunks])
 
-    def fit(
-        self,
-        train: Array,
-        epochs: int,
-        settings: TrainingSettings,
-        size: int,
-        validation: Array | None = None,
-    ) -> loop.Fit:
-        task = loop.Task(
-            "ranker",
-            self.ranker,
-            lambda: train,
-            self.losses,
-            size,
-            settings.embedding_rate,
-            DAMPING,
-        )
-        self.ranker.to(loop.device_for(settings))
-        result = loop.fit(task, epochs, settings.learning_rate, validation)
-        self.ranker.cpu()
-        return result
+    def task(self, train: Array, settings: TrainingSettings, batch_size: int) -> loop.Task:
+        rates = settings.embedding_rate, DAMPING
+        return loop.Task("ranker", self.ranker, lambda: train, self.losses, batch_size, *rates)

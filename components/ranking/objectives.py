@@ -13,6 +13,8 @@ from watchnext.core.settings.objectives import Objective
 from watchnext.features.ids import Array
 from watchnext.features.log import Log
 
+MAX_EMPHASIS = 4.0
+
 
 def labels(log: Log, rows: Array, objectives: Mapping[str, Objective]) -> Array:
     """[rows, objectives], NaN wherever a value is unknown or could not have been observed."""
@@ -34,11 +36,12 @@ class Heads(nn.Module):
     scale: Tensor
     low: Tensor
     high: Tensor
+    emphasis: Tensor  # of each loss: a rare objective's is small, and would be drowned out
 
     def __init__(self, objectives: Mapping[str, Objective], watch_time_weights: bool) -> None:
         super().__init__()
         self.objectives, self.weighted = dict(objectives), watch_time_weights
-        for name in ("offset", "centre", "scale", "low", "high"):
+        for name in ("offset", "centre", "scale", "low", "high", "emphasis"):
             self.register_buffer(name, torch.zeros(len(objectives)))
 
     def fit(self, labels: Array) -> None:
@@ -46,12 +49,14 @@ class Heads(nn.Module):
             seen = labels[~np.isnan(labels[:, column]), column].astype(np.float64)
             seen = seen if len(seen) else np.zeros(1)
             self.low[column], self.high[column], self.scale[column] = seen.min(), seen.max(), 1.0
+            self.emphasis[column] = 1.0
             if objective.kind == "regression":
                 self.centre[column], self.scale[column] = seen.mean(), seen.std() or 1.0
             elif objective.kind == "watch_time":
                 self.scale[column] = seen.mean() or 1.0
             else:
                 self.offset[column] = np.log((seen.sum() + 0.5) / (len(seen) - seen.sum() + 0.5))
+                self.emphasis[column] = min(0.5 / (seen.std() + 1e-3), MAX_EMPHASIS)
 
     def _are(self, kind: str) -> Tensor:
         marks = [objective.kind == kind for objective in self.objectives.values()]
@@ -69,7 +74,7 @@ class Heads(nn.Module):
             negative = 1 - target
         loss = (target + negative) * F.softplus(logits) - target * logits
         loss = torch.where(self._are("regression"), (logits - target).square() / 2, loss)
-        return torch.where(labels.isnan(), 0.0, loss).mean(0)
+        return torch.where(labels.isnan(), 0.0, loss).mean(0) * self.emphasis
 
     def values(self, logits: Tensor) -> Array:
         """Predictions where each objective is observed: given a click, for those that need one."""

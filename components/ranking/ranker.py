@@ -5,6 +5,8 @@ out the first once a request and the second once a video.
 """
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,11 +53,12 @@ class Side:
     """All that the ranker needs of a batch of queries, or of items."""
 
     hidden: Tensor  # [rows, first layer]
-    vectors: Tensor  # [rows, vectors, width]
+    vectors: Sequence[Tensor]  # each [rows, width]
 
     def take(self, rows: Array) -> "Side":
         index = torch.from_numpy(rows).to(self.hidden.device)
-        return Side(self.hidden.index_select(0, index), self.vectors.index_select(0, index))
+        hidden, *vectors = (part.index_select(0, index) for part in (self.hidden, *self.vectors))
+        return Side(hidden, vectors)
 
 
 class Ranker(nn.Module):
@@ -74,11 +77,16 @@ class Ranker(nn.Module):
 
         tasks, per = max(len(objectives), 1), 3 if own.powers else 1
         deep = bool(own.shared or own.expert or own.tower)
-        sizes = own.shared or [96]
+        sizes = own.shared or [64]
         self.activation = nn.ReLU() if deep else nn.Identity()
-        self.query_layer = nn.Linear(per * len(shape.query_features) + 6 * width, sizes[0])
-        self.item_layer = nn.Linear(per * len(shape.item_features) + 3 * width, sizes[0], False)
-        self.pair_layer = nn.Linear(per * len(shape.pair_features) + 6 * width, sizes[0], False)
+        # The first layer has one more output for each objective, which goes straight to its logit.
+        self.outputs = [sizes[0], tasks]
+        first = sum(self.outputs)
+        self.query_layer = nn.Linear(per * len(shape.query_features) + 6 * width, first)
+        self.item_layer = nn.Linear(per * len(shape.item_features) + 3 * width, first, False)
+        self.pair_layer = nn.Linear(per * len(shape.pair_features) + 6 * width, first, False)
+        for layer in (self.query_layer, self.item_layer, self.pair_layer):
+            layer.weight.data[sizes[0] :] = 0
         self.shared = nn.ModuleList(map(nn.Linear, sizes, sizes[1:]))
         experts = own.experts if own.architecture == "mmoe" and own.expert else 1
         self.experts = MixtureOfExperts(
@@ -105,13 +113,25 @@ class Ranker(nn.Module):
         if self.settings.formulation != "user":
             self.item.adopt(vocabularies["item"])
 
+    @contextmanager
+    def without_ids(self) -> Iterator[None]:
+        """Leaves out the tables in which one user, video or channel can be memorised."""
+        tables = (self.item, self.user, self.cluster, self.content.channel)
+        for table in tables:
+            table.resting = True
+        try:
+            yield
+        finally:
+            for table in tables:
+                table.resting = False
+
     def query_side(self, queries: Queries, dense: Tensor) -> Side:
         context = dropped(queries.context, CONTEXT_DROPOUT) if self.training else queries.context
         vectors = [self.item(lists) for lists in (*self._videos(queries), queries.context_item)]
         vectors.append(self.user(queries.user))
         traits = [self.content.trait(queries.traits), self.content.trait(context)]
         hidden = self.query_layer(torch.cat([self._expand(dense), *vectors, *traits], dim=1))
-        return Side(hidden, torch.stack(vectors, dim=1))
+        return Side(hidden, vectors)
 
     def item_side(self, items: Items, dense: Tensor) -> Side:
         ids = Lists.single(items.catalog.ids, items.index)
@@ -119,7 +139,7 @@ class Ranker(nn.Module):
         vectors = [itself + self.content(items.catalog, items.row)]
         vectors += [self._audience_table(lists) for lists in self._audiences(items)]
         hidden = self.item_layer(torch.cat([self._expand(dense), *vectors], dim=1))
-        return Side(hidden, torch.stack(vectors, dim=1))
+        return Side(hidden, vectors)
 
     @property
     def attends(self) -> bool:
@@ -136,17 +156,17 @@ class Ranker(nn.Module):
         lists: tuple[Queries, Items] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Logits, [pairs, objectives], and the shared layer. Every input has a row per pair."""
-        left, right = list(query.vectors.unbind(1)), list(item.vectors.unbind(1))
+        left, right = list(query.vectors), list(item.vectors)
         if lists is not None and self.attends:
             self._attend(left, right, *lists)
         products = torch.stack([left[a] * right[b] for a, b in zip(_LEFT, _RIGHT, strict=True)], 1)
         shared = self.pair_layer(torch.cat([self._expand(dense), products.flatten(1)], dim=1))
-        shared = shared + query.hidden + item.hidden
+        shared, direct = (shared + query.hidden + item.hidden).split(self.outputs, dim=1)
         bias = self._position_bias(device, position)
         shared = self.activation(shared + bias if self.treatment == "input" else shared)
         for layer in self.shared:
             shared = layer(shared).relu_()
-        logits = self.experts(shared) + products.sum(2) @ self.matches
+        logits = self.experts(shared) + direct + products.sum(2) @ self.matches
         return logits + bias * self.biased if self.treatment == "tower" else logits, shared
 
     def _position_bias(self, device: Array, position: Array | None) -> Tensor | float:

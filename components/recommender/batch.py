@@ -13,7 +13,6 @@ from watchnext.core import columns as c
 from watchnext.core.progress import track
 from watchnext.features.clock import NEVER, micros
 from watchnext.features.log import Log, contexts
-from watchnext.features.rows import Context
 
 READ_BATCH = 1_000 * BATCH
 PAIR_BATCH = 1_000
@@ -21,24 +20,21 @@ PAIR_BATCH = 1_000
 
 def recommend_users(recommender: Recommender, user_ids: Sequence[str], k: int) -> pl.DataFrame:
     """`user_id, item_id, rank, score`, in the order asked."""
-    users, now = pl.Series(c.USER, list(dict.fromkeys(user_ids)), pl.String), recommender.layout.end
+    users, binding = (
+        pl.Series(c.USER, list(dict.fromkeys(user_ids)), pl.String),
+        recommender.binding,
+    )
     found = [(np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0))]
     for first in track(range(0, len(users), BATCH), "Recommending"):
         if (within := first % READ_BATCH) == 0:
-            chunk = users[first : first + READ_BATCH].to_list()
-            rows = (
-                recommender.store.read_users(chunk).to_dicts()
-                if recommender.store
-                else [{}] * len(chunk)
-            )
-            queries = recommender.queries(rows, [Context(user, now) for user in chunk])
-        scored = recommender.funnel.recommend(queries.take(slice(within, within + BATCH)), k)
+            queries = recommender.queries_of(users[first : first + READ_BATCH].to_list(), binding)
+        scored = binding.funnel.recommend(queries.take(slice(within, within + BATCH)), k)
         found.append((scored.pool.query + first, scored.pool.item, scored.score))
     query, item, score = (np.concatenate(column) for column in zip(*found, strict=True))
     return pl.DataFrame(
         {
             c.USER: users.gather(query),
-            c.ITEM: recommender.ids.series.gather(item),
+            c.ITEM: binding.ids.series.gather(item),
             c.RANK: places(query) + 1,
             c.SCORE: score,
         }

@@ -1,7 +1,7 @@
 """The one request path: sources, filters, features, ranker, score. It works on whole batches."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,8 +10,11 @@ from torch import Tensor
 from watchnext.components.ranking.ranker import Side
 from watchnext.components.ranking.relevance import log_popularity, source_features
 from watchnext.components.recommender.model import TRENDING, Model
+from watchnext.components.recommender.rules import Ranking, Rules
 from watchnext.components.retrieval.pool import DEPTH, Pool, Shortlists
 from watchnext.components.retrieval.popular import trending_scores
+from watchnext.components.retrieval.source import Nominations
+from watchnext.core.settings.serving import RuleSettings
 from watchnext.features import definitions
 from watchnext.features.clock import FOREVER
 from watchnext.features.ids import Array, Lists
@@ -21,6 +24,7 @@ from watchnext.features.state import Items, Queries
 EXTRA_DEPTH = 1_000
 # Enough queries to spread the cost of a call, and few enough to stay in the processor's cache.
 BATCH = 24
+FRESH = "fresh"
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,10 @@ class Scored:
         order = np.lexsort((-self.score, self.pool.query))
         return self.take(order[places(self.pool.query[order]) < k])
 
+    def first(self, k: int) -> "Scored":
+        """Each query's first `k` pairs, in the order that they have."""
+        return self.take(np.flatnonzero(places(self.pool.query) < k))
+
 
 def places(query: Array) -> Array:
     """Each pair's place within its query, from 0."""
@@ -50,8 +58,9 @@ def places(query: Array) -> Array:
 class Funnel:
     """A model bound to a snapshot of the items. Whatever it caches can be rebuilt from the two."""
 
-    def __init__(self, model: Model, items: Items) -> None:
+    def __init__(self, model: Model, items: Items, rules: RuleSettings | None = None) -> None:
         self.model, self.items = model, items
+        self.rules = Rules.of(rules or model.settings.serving.rules)
         self.trending = trending_scores(items, model.facts.half_life)
         self._sources = [source.bind(items, self.trending) for source in model.sources.values()]
         self._weights = np.array(list(model.weights.values()), np.float32)
@@ -59,12 +68,55 @@ class Funnel:
         with torch.no_grad():
             empty = model.ranker.item_side(items.take(slice(0)), self._dense[:0])
         # Filled on first use, so that binding a large catalogue costs neither time nor memory.
-        self._side = Side(*(t.new_empty(len(items), *t.shape[1:]) for t in vars(empty).values()))
+        hidden, *vectors = (
+            t.new_empty(len(items), t.shape[1]) for t in (empty.hidden, *empty.vectors)
+        )
+        self._side = Side(hidden, vectors)
         self._ready = np.zeros(len(items), bool)
 
     def recommend(self, queries: Queries, k: int) -> Scored:
-        """The `k` best videos that each user has not watched."""
-        return self.score(queries, self.candidates(queries, k, [queries.watched])).top(k)
+        """Each user's list of `k`, under the rules."""
+        return self.ranked(queries, k).first(k)
+
+    def ranked(
+        self,
+        queries: Queries,
+        k: int,
+        excluded: Sequence[Lists] = (),
+        allowed: Array | None = None,
+        done: Callable[[str], None] = lambda stage: None,
+    ) -> Scored:
+        """Every candidate, with the first `k` in their final order. `done` hears of each stage."""
+        blocked = [*(rule(queries) for rule in self.rules.filters), *excluded]
+        pool = self.candidates(queries, k, blocked, allowed)
+        done("candidates")
+        scored = self.score(queries, pool)
+        done("ranker")
+        best = np.lexsort((-scored.score, pool.query))
+        pairs = pool.query[best], pool.item[best], scored.score[best]
+        order, score = self.rules.rerank(Ranking(queries, self.items, k, *pairs))
+        done("rules")
+        return replace(scored.take(best[order]), score=score)
+
+    @torch.no_grad()
+    def update(self, index: Array, items: Items) -> None:
+        """From now on the ranker sees these rows of the snapshot as `items` has them."""
+        items = replace(items, traffic=self.items.traffic[index])
+        rows, (dense, popularity) = index.astype(np.int64), self._encode(items)
+        side = self.model.ranker.item_side(items, dense)
+        self._dense[rows], self._popularity[rows], self._ready[rows] = dense, popularity, True
+        self._side.hidden[rows], self._side.vectors[rows] = side.hidden, side.vectors
+
+    def announce(self, uploads: Array) -> None:
+        """Puts videos that came after the snapshot at the head of the fresh source."""
+        if FRESH not in self.model.sources or not len(uploads):
+            return
+        source = list(self.model.sources).index(FRESH)
+        old = self._sources[source](self.items.take(slice(0)), uploads[:0])  # type: ignore[arg-type]
+        kept = np.flatnonzero(~np.isin(old.item[: 10 * EXTRA_DEPTH], uploads))
+        item = np.append(uploads, old.item[kept])
+        strength = np.append(np.ones(len(uploads), np.float32), old.strength[kept])
+        self._sources[source] = lambda queries, _: Nominations.shared(item, strength, len(queries))
 
     def candidates(
         self, queries: Queries, k: int, blocked: Sequence[Lists], allowed: Array | None = None
@@ -147,6 +199,8 @@ class Funnel:
         if not self._ready[item].all():
             new = np.unique(item[~self._ready[item]]).astype(np.int64)
             side = self.model.ranker.item_side(self.items.take(new), self._dense[new])
-            self._side.hidden[new], self._side.vectors[new] = side.hidden, side.vectors
+            self._side.hidden[new] = side.hidden
+            for kept, vector in zip(self._side.vectors, side.vectors, strict=True):
+                kept[new] = vector
             self._ready[new] = True
         return self._side.take(item)

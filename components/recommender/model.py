@@ -28,7 +28,6 @@ class Facts(BaseModel):
     seen_rows: int = 0
     span: int = 0
     """The impressions of the last full retrain. Ids absent from that many are retired."""
-    ranker_epochs: int = 1
     half_life: str = DEFAULT_HALF_LIFE
     weights: dict[str, float] = {}
     """Fitted exponents of the final score."""

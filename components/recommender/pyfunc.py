@@ -6,7 +6,6 @@ from typing import Any
 import mlflow
 import pandas as pd
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
-from mlflow.types.type_hints import TypeFromExample
 
 from watchnext.components.recommender.api import Recommender
 from watchnext.components.recommender.batch import recommend_users
@@ -14,7 +13,6 @@ from watchnext.components.recommender.bundle import Bundle
 from watchnext.core import columns as c
 from watchnext.core.errors import DataError
 from watchnext.core.workspace import SETTINGS_FILE, Workspace
-from watchnext.features.store import Store
 
 
 class Watchnext(PythonModel):
@@ -22,13 +20,12 @@ class Watchnext(PythonModel):
 
     def load_context(self, context: PythonModelContext) -> None:
         folder = Path(context.model_config["workspace"])
-        store = Store(Workspace.open(folder).feast) if (folder / SETTINGS_FILE).exists() else None
-        self.recommender = Recommender(Bundle.open(Path(context.artifacts["bundle"])), store, "")
+        found = Workspace.open(folder) if (folder / SETTINGS_FILE).exists() else None
+        self.recommender = Recommender(Bundle.open(Path(context.artifacts["bundle"])), found, None)
 
-    def predict(self, context: Any, model_input: TypeFromExample, params: Any = None) -> Any:
-        if isinstance(model_input, dict) and isinstance(model_input.get(c.USER), str | int):
-            model_input = [model_input]
-        asked = pd.DataFrame(model_input)
+    def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
+        single = isinstance(model_input, dict) and isinstance(model_input.get(c.USER), str | int)
+        asked = pd.DataFrame([model_input] if single else model_input)
         if c.USER not in asked:
             raise DataError(f"The input needs a {c.USER} column, and may have k.")
         k = asked.get("k", pd.Series((params or {}).get("k", 10), asked.index))

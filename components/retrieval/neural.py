@@ -77,10 +77,9 @@ class Neural(Source):
 
         size = min(loop.batch_size_for(len(watches), training) * 2, 1024)
         task = loop.Task("network", network, examples, losses, size, EMBEDDING_RATE, DAMPING)
-        network.to(loop.device_for(training))
         epochs = own.epochs if validation is not None else max(int(self.epochs), 1)
-        result = loop.fit(task, epochs, training.learning_rate, checks)
-        network.cpu()
+        with loop.on_device(network, training):
+            result = loop.fit(task, epochs, training.learning_rate, checks)
         self.epochs = torch.tensor(result.epochs)
         return result
 

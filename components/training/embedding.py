@@ -29,6 +29,8 @@ class IdTable(nn.Module):
         self.register_buffer("slots", torch.empty(0, dtype=torch.int64))
         self.register_buffer("weight", torch.randn(hashed, width) * spread)
         self.register_buffer("squares", torch.zeros(hashed))
+        self.resting = False
+        """While true, every id embeds as zero and nothing is learnt."""
         self._rows: WeakKeyDictionary[Ids, Array] = WeakKeyDictionary()
         self._used: list[tuple[Array, Array, Tensor]] = []
 
@@ -64,11 +66,13 @@ class IdTable(nn.Module):
 
     def forward(self, lists: Lists) -> Tensor:
         """Each list's sum over its length, [lists, width]."""
+        if self.resting or not len(self.weight):
+            return self.weight.new_zeros(len(lists), self.width)
         values, owner = lists.flat()
         return self.pool(lists.ids, values, owner, len(lists), np.maximum(lists.lengths, 1))
 
     def pool(self, ids: Ids, values: Array, owner: Array, count: int, length: Array) -> Tensor:
-        if not len(values):
+        if self.resting or not len(values):
             return self.weight.new_zeros(count, self.width)
         if (lookup := self._rows.get(ids)) is None:
             lookup = self._rows[ids] = np.append(self.find(ids.keys), -1)

@@ -1,5 +1,6 @@
 """A full retrain, and the step that moves a model on to later events."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +20,8 @@ from watchnext.features.log import Log
 
 # Sources are refitted this often across the ranker's window, each time ranking what comes next.
 FOLDS = 3
+WARM_UP_STEPS, CALIBRATION_ROWS = 500, 5_000
+MAIN, ADVANCE = 0.5, 0.25
 LIST_QUERIES = 15_000
 RANKER_EXAMPLES, CHECK_EXAMPLES = 3_000_000, 50_000
 
@@ -80,10 +83,17 @@ def fit_ranker(model: Model, log: Log, timeline: Timeline) -> dict[str, list[flo
     examples = Examples(ranker, model.facts.shape.priors, log, np.append(rows, checks))
     ranker.heads.fit(examples.labels[: len(rows)])
     fitted, held = np.split(np.arange(len(examples.rows)), [len(rows)])
-    size = loop.batch_size_for(model.facts.span, settings.training)
-    result = examples.fit(fitted, settings.ranker.epochs, settings.training, size, held)
-    model.facts.ranker_epochs = result.epochs
-    return result.curves
+    training = settings.training
+    size = loop.batch_size_for(model.facts.span, training)
+    # On a sparse log, id embeddings overfit within two passes, long before the layers have
+    # converged. So the layers get a start without them.
+    steps_needed = WARM_UP_STEPS * size
+    start = examples.task(loop.sample(fitted, steps_needed), training, size)
+    with loop.on_device(ranker, training):
+        with ranker.without_ids():
+            loop.fit(start, min(math.ceil(steps_needed / len(fitted)), 4), training.learning_rate)
+        task = examples.task(fitted, training, size)
+        return loop.fit(task, settings.ranker.epochs, training.learning_rate * MAIN, held).curves
 
 
 def advance_ranker(model: Model, log: Log, start: int, until: int) -> dict[str, list[float]]:
@@ -94,16 +104,19 @@ def advance_ranker(model: Model, log: Log, start: int, until: int) -> dict[str, 
     )
     if not settings.objectives or not len(new):
         return {}
-    span = _span(model, log, until)
+    span, training = _span(model, log, until), settings.training
     ranker.adopt(vocabularies(log, span, settings.retrieval.vocabulary))
-    # As many older rows are mixed in, so that a short stretch does not overwrite all the rest.
-    older = loop.sample(span[span < new[0]], max(len(new), 2_000))
-    examples = Examples(ranker, model.facts.shape.priors, log, np.append(older, new))
-    every = np.arange(len(examples.rows))
-    size = loop.batch_size_for(model.facts.span, settings.training)
-    result = examples.fit(every, min(model.facts.ranker_epochs, 2), settings.training, size)
-    recent = loop.sample(every[-max(len(new), 5_000) :], CHECK_EXAMPLES // 2)
-    ranker.heads.calibrate(examples.logits(recent), examples.labels[recent])
+    # One pass, and no older rows: on those the embeddings look better than they are.
+    recent = span[-max(len(new), CALIBRATION_ROWS) :]
+    examples = Examples(ranker, model.facts.shape.priors, log, recent)
+    every = np.arange(len(recent))
+    task = examples.task(
+        every[-len(new) :], training, loop.batch_size_for(model.facts.span, training)
+    )
+    with loop.on_device(ranker, training):
+        result = loop.fit(task, 1, training.learning_rate * ADVANCE)
+    latest = loop.sample(every, 4 * CALIBRATION_ROWS)
+    ranker.heads.calibrate(examples.logits(latest), examples.labels[latest])
     return result.curves
 
 

@@ -1,7 +1,8 @@
 """The one training loop. It needs only torch and NumPy."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +15,8 @@ from watchnext.core.progress import track
 from watchnext.core.settings.models import TrainingSettings
 from watchnext.features.ids import Array
 
-PATIENCE = 2
+# Training stops after this many passes with no gain, or at once when the loss has clearly risen.
+PATIENCE, MIN_GAIN, CLEAR_RISE = 2, 0.9995, 1.003
 Losses = dict[str, Tensor]
 
 
@@ -39,8 +41,14 @@ class Fit:
     curves: dict[str, list[float]] = field(default_factory=dict)
 
 
-def device_for(settings: TrainingSettings) -> torch.device:
-    return torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+@contextmanager
+def on_device(model: nn.Module, settings: TrainingSettings) -> Iterator[None]:
+    """Models train on a GPU where there is one, and live on the CPU the rest of the time."""
+    model.to(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    try:
+        yield
+    finally:
+        model.cpu()
 
 
 def batch_size_for(examples: int, settings: TrainingSettings) -> int:
@@ -61,10 +69,10 @@ def fit(task: Task, epochs: int, rate: float, validation: Array | None = None) -
             continue
         loss = _validate(task, validation)
         result.curves.setdefault(f"{task.name}.validation", []).append(loss)
-        if loss < best:
+        if loss < best * MIN_GAIN:
             best, result.epochs = loss, epoch
             best_state = {name: value.clone() for name, value in model.state_dict().items()}
-        elif epoch - result.epochs >= PATIENCE:
+        elif epoch - result.epochs >= PATIENCE or loss > CLEAR_RISE * best:
             break
     if best_state is not None:
         model.load_state_dict(best_state)

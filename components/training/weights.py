@@ -18,7 +18,7 @@ from watchnext.features.log import Log
 USERS, LIST_LENGTH = 1_200, 10
 # The pull towards the starting weights, in watches of evidence.
 PRIOR = 4.0
-BOOSTS = (0.0, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0, 1.5, 2.0)
+BOOSTS = (0.0, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,11 @@ def satisfied(log: Log, rows: Array) -> Array:
 def fit_weights(model: Model, log: Log, start: int, end: int) -> TradeOff | None:
     """Makes the score proportional to expected gain, then raises satisfaction to its floors.
 
-    An objective's floor is its mean on the pages that users were really shown.
+    An objective's floor is its predicted mean over what users really watched, less some slack.
     """
     objectives, rows = model.settings.objectives, replay.watches(log, start, end)
     names = [*objectives, RELEVANCE]
-    initial = np.array([1.0 if name == RELEVANCE else 0.3 for name in names])
+    initial = np.array([1.0 if name == RELEVANCE else 0.2 for name in names])
     model.facts.weights = dict(zip(names, initial.tolist(), strict=True))
     requests = replay.at_cut(log, rows, start, replay.watchers(log, rows, start, True, USERS))
     if not objectives or not len(requests.row):
@@ -70,18 +70,15 @@ def fit_weights(model: Model, log: Log, start: int, end: int) -> TradeOff | None
         scored = funnel.score(
             part.queries, funnel.candidates(part.queries, 1, [part.queries.watched])
         )
-        own = np.append(worth[done : done + len(part.row)], 0)
-        found.append(
-            (scored.pool.query + number * BATCH, scored.terms, own[part.outcomes(scored.pool)])
-        )
+        outcome = part.outcomes(scored.pool)
+        own = np.append(worth[done : done + len(part.row)], 0)[outcome]
+        found.append((scored.pool.query + number * BATCH, scored.terms, own, outcome >= 0))
         done += len(part.row)
-    query, terms, gain = (np.concatenate(column) for column in zip(*found, strict=True))
+    query, terms, gain, watched = (np.concatenate(column) for column in zip(*found, strict=True))
     if not gain.any():
         return None
     weights = _likeliest(query, terms, gain, initial)
-    trade_off, weights = _with_floors(
-        model, log, log.between(start, end), query, terms, gain, weights
-    )
+    trade_off, weights = _with_floors(model, query, terms, gain, watched, weights)
     # Only ratios matter. This scale keeps weights that the user sets comparable with the rest.
     scale = max(weights[-1], weights[names.index(c.CLICK)] if c.CLICK in names else 0, 0.1)
     model.facts.weights = dict(zip(names, (weights / scale).round(4).tolist(), strict=True))
@@ -109,35 +106,32 @@ def _likeliest(query: Array, terms: Array, gain: Array, initial: Array) -> Array
 
 
 def _with_floors(
-    model: Model, log: Log, shown: Array, query: Array, terms: Array, gain: Array, weights: Array
+    model: Model, query: Array, terms: Array, gain: Array, watched: Array, weights: Array
 ) -> tuple[TradeOff, Array]:
-    heads = model.ranker.heads
-    values = labels(log, shown, heads.objectives)
-    means = np.nansum(values, axis=0) / np.maximum(np.isfinite(values).sum(axis=0), 1)
-    floors = np.exp(heads.log_terms(means[None].astype(np.float32))[0])
-    guarded = [k for k, o in enumerate(heads.objectives.values()) if o.role == "satisfaction"]
-    factors, spread = np.exp(terms[:, guarded]), terms.std(axis=0) + 1e-6
+    objectives = model.settings.objectives
+    guarded = {
+        name: k for k, (name, o) in enumerate(objectives.items()) if o.role == "satisfaction"
+    }
+    columns = list(guarded.values())
+    factors, hits = np.exp(terms[:, columns]), np.bincount(query, watched)[query]
+    # Users count equally on both sides, since they differ far more than videos do.
+    floors = np.average(factors[watched], axis=0, weights=1 / hits[watched])
+    rates = np.where([objectives[name].negative for name in guarded], 1 - floors, floors).clip(1e-9)
 
     def judge(weights: Array) -> tuple[float, Array]:
         order = np.argsort(query * 1e4 - terms @ weights)
         place = places(query[order])
-        top, place = order[place < LIST_LENGTH], place[place < LIST_LENGTH]
-        margin = (factors[top].mean(axis=0) - floors[guarded]) / np.minimum(
-            floors, 1 - floors
-        ).clip(1e-9)[guarded]
-        return float(gain[top] @ (1 / np.log2(place + 2))), margin
+        listed = (place < LIST_LENGTH) & (hits[order] > 0)
+        top = order[listed]
+        margin = (factors[top].mean(axis=0) - floors) / rates + model.settings.ranker.floor_slack
+        return float(gain[top] @ (1 / np.log2(place[listed] + 2))), margin
 
-    # An objective with few events has no trustworthy floor, nor predictions worth ranking by.
-    evidence = np.nansum(values != 0, axis=0, where=np.isfinite(values))[guarded] >= 100
-    short = (judge(weights)[1] < 0) & evidence
+    short = judge(weights)[1] < 0
     direction = np.zeros(len(weights))
-    direction[guarded] = (
-        (short if short.any() else evidence) / spread[guarded] * (terms @ weights).std()
-    )
+    spread = terms[:, columns].std(axis=0) + 1e-6
+    direction[columns] = (short if short.any() else 1) * (terms @ weights).std() / spread
     primary, margins = zip(*(judge(weights + boost * direction) for boost in BOOSTS), strict=True)
-    holds = [bool((margin[evidence] >= 0).all()) for margin in margins]
-    chosen = BOOSTS[holds.index(True)] if any(holds) else BOOSTS[len(BOOSTS) // 2]
-    names = [list(heads.objectives)[k] for k in guarded]
-    curves = dict(zip(names, np.array(margins).T.tolist(), strict=True))
+    chosen = BOOSTS[int(np.argmax([margin.min(initial=0) for margin in margins]))]
+    curves = dict(zip(guarded, np.array(margins).T.tolist(), strict=True))
     relative = [value / (primary[0] or 1) for value in primary]
     return TradeOff(list(BOOSTS), relative, curves, chosen), weights + chosen * direction

@@ -72,7 +72,7 @@ class RankerSettings(Section):
     width: PositiveInt | None = None
     """The size of id embeddings. Left out, it grows with the log of the vocabulary."""
     architecture: Literal["mmoe", "shared_bottom"] = "mmoe"
-    shared: list[PositiveInt] = [96]
+    shared: list[PositiveInt] = [64]
     """ReLU layers under the experts."""
     experts: PositiveInt = 4
     expert: list[PositiveInt] = [32]
@@ -89,6 +89,8 @@ class RankerSettings(Section):
     """Weight positives by watch time. Off, the head learns only whether there was any."""
     primary: str | None = None
     """The objective that fitted score weights maximise. Left out, satisfied watching."""
+    floor_slack: Share = 0.15
+    """How much less satisfying than what users chose for themselves a fitted list may be."""
     relevance_weight: float | None = None
     """The exponent of the watched-or-retrieved head in the final score. Left out, it is fitted."""
     epochs: PositiveInt = 8
@@ -101,7 +103,7 @@ class TrainingSettings(Section):
     """Left out, it follows the size of the log."""
     learning_rate: PositiveFloat = 0.003
     """Adam's rate for dense layers."""
-    embedding_rate: PositiveFloat = 0.05
+    embedding_rate: PositiveFloat = 0.04
     """Adagrad's rate for the ranker's embedding rows."""
     warm_start: bool = True
     """Continue from the champion when its settings and data allow."""
