@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from watchnext.cli.app import WorkspaceOption, app
+from watchnext.cli.app import WorkspaceOption, app, command_line
 from watchnext.core.errors import WatchnextError
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def init(
     found = init_workspace(workspace, events, items, users, overrides=overrides or (), force=force)
     typer.echo(summary(found.workspace.settings, found.ignored))
     typer.echo(f"\nWrote {found.workspace.root / 'watchnext.yaml'}, beside mlflow.yaml.")
-    typer.echo(f"Next: {_command('run', workspace)}")
+    typer.echo(f"Next: {command_line('run', workspace)}")
 
 
 @app.command()
@@ -51,6 +51,7 @@ def ingest(
 ) -> None:
     """Validate and add what is new at the sources, and refresh features. No training."""
     from watchnext.components.data import ingest as steps
+    from watchnext.components.data.feedback import stage_all
     from watchnext.components.data.lake import REJECTED, Lake
     from watchnext.core.workspace import Workspace
 
@@ -63,7 +64,7 @@ def ingest(
     with opened.writing():
         if undo is not None:
             return _undo(opened, undo, workspace)
-        staged = steps.stage(opened, events, items, users)
+        staged = stage_all(opened, events, items, users)
         if staged is None:
             if not dry_run:
                 _refresh(opened)
@@ -80,7 +81,7 @@ def ingest(
         typer.echo(f"Report: {report}")
         if not dry_run:
             _refresh(opened)
-    following = "the same command without --dry-run" if dry_run else _command("run", workspace)
+    following = "the same command without --dry-run" if dry_run else command_line("run", workspace)
     return typer.echo(f"Next: {following}")
 
 
@@ -110,17 +111,10 @@ def _undo(workspace: "Workspace", number: int, folder: Path) -> None:
         typer.echo(f"Model versions that trained on it: {', '.join(models)}.")
     else:
         typer.echo("No model trained on it.")
-    typer.echo(f"Next: {_command('run', folder)}, which will retrain in full.")
+    typer.echo(f"Next: {command_line('run', folder)}, which will retrain in full.")
 
 
 def _refresh(workspace: "Workspace") -> None:
     from watchnext.components.recommender.refresh import refresh_features
 
     refresh_features(workspace)
-
-
-def _command(name: str, workspace: Path) -> str:
-    import shlex
-
-    where = "" if workspace == Path() else f" --workspace {shlex.quote(str(workspace))}"
-    return f"watchnext {name}{where}"

@@ -148,9 +148,9 @@ def _volume(now: Profile, history: list[Profile], min_rows: int) -> Iterator[Bou
 
 
 def _by_chance(rate: float, count: float, side: int) -> float:
-    """How far a sample of this size can stray from a true rate."""
-    slack = 4 * math.sqrt(rate * (1 - rate) / count) + 3 / count
-    return min(max(rate + side * slack, 0), 1)
+    """Four standard errors from a rate, on the arcsine scale, which holds for rare events too."""
+    angle = math.asin(math.sqrt(rate)) + side * 2 / math.sqrt(count)
+    return math.sin(min(max(angle, 0), math.pi / 2)) ** 2
 
 
 def _rate_limit(rate: float, count: float, side: int) -> float:

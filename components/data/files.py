@@ -123,9 +123,13 @@ def _lines(path: Path) -> pl.LazyFrame:
 def _json_lines(path: Path) -> pl.LazyFrame:
     text = pl.col("text").str.strip_chars()
     valid = text.str.starts_with("{") & text.str.json_path_match("$").is_not_null()
-    lines = _lines(path).filter(text != "").with_columns(valid=valid).collect()
+    # Python writes a missing number as NaN, which is not JSON.
+    standard = text.str.replace_all(r'([^\\]":\s*)NaN(\s*[,}])', "${1}null${2}")
+    lines = (
+        _lines(path).filter(text != "").with_columns(standard).with_columns(valid=valid).collect()
+    )
     if not lines["valid"].any():
-        raise DataError(f"{path} has no rows: JSON Lines has one whole object on each line.")
+        raise DataError(f"{path} has no line that is a whole JSON object. Export one a line.")
     buffer = io.BytesIO()
     objects = lines.select(pl.when("valid").then(text).otherwise(pl.lit("{}")))
     objects.write_csv(buffer, include_header=False, quote_style="never")
@@ -182,6 +186,10 @@ def _layout(path: Path, source: Source, is_header: IsHeader) -> tuple[int, str, 
     lines = first_lines(path)
     if not any(line.strip() for line in lines):
         raise DataError(f"{path} is empty. Export it again, or remove it.")
+    if len(lines) == 1 and "\r" in lines[0].strip():
+        raise DataError(
+            f"{path} ends its lines with a carriage return alone. Save it with LF or CRLF."
+        )
     marks = [source.separator] if source.separator else []
     for number, line in enumerate(lines, 1):
         splits = {mark: split(line, mark) for mark in (*marks, *SEPARATORS)}

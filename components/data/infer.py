@@ -212,9 +212,9 @@ def _attributes(sample: Sample) -> AttributeSource:
     for column in others:
         text = sample.text(column)
         distinct, large = text.n_unique(), len(text) >= ENOUGH_ROWS
-        raw = sample.cells[column]
+        raw = sample.cells[column].unique()
         numbers = values.parse(raw, "number", source)
-        numeric = share(~values.unreadable(raw, numbers, "number")) == 1 and numbers.count() > 0
+        numeric = share(~values.unreadable(raw, numbers, "number")) > MOSTLY and numbers.count() > 0
         dated = raw.dtype.is_temporal() or share(text.str.contains(r"^\d{4}-\d\d-\d\d")) > MOSTLY
         if not plain(column) or plain(column) in KINDS[sample.table] or "unnamed" in plain(column):
             sample.ignored[column] = "it has no name of its own"

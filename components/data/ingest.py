@@ -54,7 +54,7 @@ def stage(
     rows, under the lake's names; `cursor` is saved with the batch.
     """
     lake = Lake(workspace)
-    with workspace.writing():
+    with lake.changing():
         arrivals = read_new(
             workspace, lake.manifest(), {"events": events, "items": items, "users": users}
         )
@@ -78,10 +78,8 @@ def stage(
             read = [a.rows for a in arrivals if a.reading.table == "items"]
             batch.profile = drift.profile(lake, fresh, catalogue, read)
             (folder / BATCH).write_text(batch.model_dump_json(), encoding="utf-8")
-        except BaseException as error:
+        except BaseException:
             discard(workspace)
-            if isinstance(error, pl.exceptions.ComputeError) and "os error" in str(error):
-                raise DataError(f"Could not write under {lake.staging}: {error}") from None
             raise
     return folder
 

@@ -11,8 +11,9 @@ import hashlib
 import json
 import shutil
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Final
@@ -114,9 +115,24 @@ class Lake:
             glob=False,
         )
 
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Holds the workspace's lock, and reports a full disk as what it is."""
+        with self.workspace.writing():
+            try:
+                yield
+            except pl.exceptions.ComputeError as error:
+                if "os error" not in str(error):
+                    raise
+                cause = str(error).rpartition(": ")[2]
+                raise DataError(
+                    f"Could not write in {self.workspace.state}: {cause}. Nothing was lost: "
+                    "make room and run the command again."
+                ) from None
+
     def add(self, staged: Path, batch: Batch) -> Batch:
         """Moves a staged batch in. None of it counts until the manifest is replaced."""
-        with self.workspace.writing():
+        with self.changing():
             manifest = self.manifest()
             if not manifest.batches:
                 self._save(manifest)
@@ -143,7 +159,7 @@ class Lake:
 
     def undo(self, number: int) -> Batch:
         """Takes a batch out. Rows that another batch also brought stay."""
-        with self.workspace.writing():
+        with self.changing():
             manifest = self.manifest()
             batch = next((batch for batch in manifest.live if batch.number == number), None)
             if batch is None:
@@ -166,7 +182,7 @@ class Lake:
 
     def forget(self, user_id: str) -> int:
         """Erases a user for good, and returns the number of rows removed. Safe to repeat."""
-        with self.workspace.writing():
+        with self.changing():
             manifest = self.manifest()
             manifest.forgotten = sorted({*manifest.forgotten, _tombstone(manifest, user_id)})
             self._save(manifest)

@@ -124,7 +124,7 @@ class Sample:
             return
         typical = float(numbers.abs().median())  # type: ignore[arg-type]
         if name == c.PUBLISHED and typical < 100_000:
-            self.ignored[self.columns.pop(name)] = "its numbers are not times"
+            self.ignored[self.columns.pop(name)] = "years or day counts; export it as ISO dates"
         elif numbers.is_between(30_000, 60_000).all():
             problem = f"{column} has numbers like {text[0]}, which look like a spreadsheet's days"
             problem += "; export them as ISO times, unless they are seconds"

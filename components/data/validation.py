@@ -22,6 +22,8 @@ from watchnext.core import columns as c
 from watchnext.core.errors import DataError, SettingsError
 
 log = logging.getLogger(__name__)
+# Its renderer logs a traceback for each table cell that it has no figure for, and carries on.
+logging.getLogger("great_expectations.render").setLevel(logging.CRITICAL)
 
 PART_ROWS: Final = 1_000_000
 """Great Expectations takes pandas frames, so a large batch is checked a part at a time."""
@@ -48,9 +50,12 @@ def check_batch(lake: Lake, staged: Path, batch: Batch, accept: bool) -> Path:
     for table in TABLES:
         for index, rows in enumerate(_parts(staged, table), 1):
             name = table if index == 1 else f"{table}_{index}"
-            suite = [*_contract(table, rows), *_own(lake, table)]
-            problems += [_failure(table, result) for result in _run(context, name, rows, suite)]
+            contract, own = list(_contract(table, rows)), list(_own(lake, table))
+            needed = rows if own else rows.select(expectation.column for expectation in contract)
+            suite = contract + own
+            problems += [_failure(table, result) for result in _run(context, name, needed, suite)]
 
+    _keep_only_figures(context.validation_results_store)
     context.build_data_docs()
     _without_remote_images(lake.reports / "docs")
     index_page = lake.reports / "docs" / "index.html"
@@ -147,7 +152,7 @@ def _failure(table: Table, result: Any) -> str:
     expectation, found = result.expectation_config, result.result
     arguments = {key: value for key, value in expectation.kwargs.items() if key != "batch_id"}
     if "unexpected_count" in found:
-        outcome = f"{found['unexpected_count']:,} rows do not meet it"
+        outcome = f"{found['unexpected_count']:,} values do not meet it"
     elif "observed_value" in found:
         outcome = f"found {str(found['observed_value'])[:200]}"
     else:
@@ -188,12 +193,23 @@ def _run(context: Any, name: str, rows: pl.DataFrame, expectations: list[Any]) -
         data=asset.add_batch_definition_whole_dataframe("staged"),
         suite=context.suites.add(gx.ExpectationSuite(name, expectations=expectations)),
     )
+    # Narrower numbers would be compared one at a time, in Python.
+    rows = rows.cast({pl.Float32: pl.Float64, pl.Int32: pl.Int64})
     outcome = context.validation_definitions.add(definition).run(
         batch_parameters={"dataframe": rows.to_pandas()},
-        # The report is copied to MLflow, where a user's rows could not be erased.
-        result_format={"result_format": "BASIC", "partial_unexpected_count": 0},
+        result_format="BASIC",
     )
     return [result for result in outcome.results if not result.success]
+
+
+def _keep_only_figures(store: Any) -> None:
+    """Data Docs print values unescaped, and are copied to MLflow, where none could be erased."""
+    for key in store.list_keys():
+        outcome = store.get(key)
+        for result in outcome.results:
+            result.result = {k: v for k, v in result.result.items() if isinstance(v, int | float)}
+            result.exception_info = {"raised_exception": False}
+        store.set(key, outcome)
 
 
 def _without_remote_images(folder: Path) -> None:

@@ -9,7 +9,7 @@ from watchnext.components.data.times import MICROSECONDS, parse_times
 from watchnext.core.settings.data import AttributeSource, Source
 
 # "NA" is missing among numbers, but among names it is Namibia or North America.
-NO_NAME: Final = ["", "\\N", "NULL", "null"]
+NO_NAME: Final = ["", "\\N", "NULL", "null", "NaN", "<NA>"]
 NO_VALUE: Final = ["", "\\n", "null", "na", "n/a", "#n/a", "nan", "nat", "none", "<na>", "-"]
 FLAGS: Final = {
     **dict.fromkeys(["true", "t", "yes", "y"], "1"),
@@ -152,7 +152,7 @@ def _seconds(cells: pl.Series, source: Source) -> pl.Series:
         seconds = cells.dt.total_microseconds() / 1e6
     else:
         seconds = _numbers(cells, source) * MICROSECONDS[source.units.get(cells.name, "seconds")]
-        seconds = seconds / 1e6
+        seconds = (seconds / 1e6).round(6)
     if cells.dtype == pl.String and seconds.null_count() > cells.null_count():
         # 1:02:03, and PT1H2M3S as video APIs give it. 1:02 alone could be minutes or hours.
         for form in (r"^(\d+):(\d\d):([\d.]+)$", r"^PT(?:(\d+)H)?(?:(\d+)M)?(?:([\d.]+)S)?$"):

@@ -1,0 +1,117 @@
+"""Every list that the service has answered with, for training, experiments and `explain`."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Final
+
+import orjson
+import polars as pl
+
+from watchnext.components.data.inbox import RECEIVED, SEQ, Tombstones
+from watchnext.components.data.journal import Journal
+from watchnext.components.data.schema import TIME_TYPE
+from watchnext.core import columns as c
+from watchnext.core.errors import DataError
+from watchnext.core.workspace import Workspace
+
+PLACEMENT: Final = (*c.CONTEXT, c.CONTEXT_ITEM)
+
+
+@dataclass(slots=True)
+class Served:
+    received: int
+    request_id: str
+    call: str
+    user_id: str | None
+    timestamp: int
+    device: str | None
+    surface: str | None
+    region: str | None
+    context_item_id: str | None
+    salt: str | None
+    group: str
+    arm: str
+    model_version: str | None = None
+    degraded: bool = False
+    failed: bool = False
+    latency_ms: float = 0
+    items: Sequence[str] = ()
+    detail: Any = None
+    """Why each item was shown: anything that orjson can write."""
+
+
+_FIELDS: Final = tuple(Served.__dataclass_fields__)
+
+
+def new_request_id(received: int) -> str:
+    """Ids sort by time, so their index grows at one end and also finds a period's lists."""
+    return f"{received:014x}{secrets.token_hex(9)}"
+
+
+class ServedLog(Journal):
+    TABLES: ClassVar = {"lists": ", ".join(f'"{name}"' for name in _FIELDS[1:])}
+    INDEXES = ("lists (request_id)",)
+    DURABLE = False
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace.state / "live" / "served.db")
+        self._tombstones = Tombstones(workspace)
+
+    def append(self, lists: Sequence[Served]) -> None:
+        rows = [
+            (
+                *(getattr(served, name) for name in _FIELDS[:-2]),
+                orjson.dumps(served.items).decode(),
+                orjson.dumps(served.detail, option=orjson.OPT_SERIALIZE_NUMPY),
+            )
+            for served in lists
+        ]
+        with self.writing() as connection:
+            erased = self._tombstones.erased([served.user_id for served in lists])
+            connection.executemany(
+                f"INSERT INTO lists VALUES (NULL{', ?' * len(_FIELDS)})",
+                [r for r, served in zip(rows, lists, strict=True) if served.user_id not in erased],
+            )
+
+    def find(self, request_id: str) -> Served:
+        found = self.query("SELECT * FROM lists WHERE request_id = ?", request_id)
+        if not found:
+            raise DataError(
+                f"{self.path} has no request {request_id!r}. Give the request_id of a reply from "
+                "this workspace's service, within serving.keep_days."
+            )
+        _, *fields, items, detail = found[0]
+        return Served(*fields, orjson.loads(items), orjson.loads(detail))  # type: ignore[call-arg]
+
+    def exposures(self, salt: str) -> pl.DataFrame:
+        """The requests of known users while the experiment with this salt ran."""
+        schema = {
+            c.USER: pl.String,
+            c.TIME: pl.Int64,
+            "group": pl.String,
+            "model_version": pl.String,
+            "latency_ms": pl.Float64,
+            "failed": pl.Int8,
+        }
+        rows = self.frame(schema, "FROM lists WHERE salt = ? AND user_id NOTNULL", salt)
+        return rows.cast({c.TIME: TIME_TYPE, "failed": pl.Boolean})
+
+    def lists(self, after: int, since: int, request_ids: Sequence[str]) -> pl.DataFrame:
+        """Those numbered above `after`, those received from `since` on, and those named."""
+        schema = {
+            "seq": pl.Int64,
+            "received": pl.Int64,
+            c.TIME: pl.Int64,
+            **dict.fromkeys((c.REQUEST, c.USER, *PLACEMENT, "items"), pl.String),
+        }
+        wanted = (
+            "SELECT seq FROM lists WHERE seq > ? "
+            "UNION SELECT seq FROM lists WHERE request_id >= ? "
+            "UNION SELECT seq FROM lists WHERE request_id IN (SELECT value FROM json_each(?))"
+        )
+        values = after, f"{since:014x}", orjson.dumps(request_ids).decode()
+        rows = self.frame(schema, f"FROM lists WHERE seq IN ({wanted}) ORDER BY seq", *values)
+        return rows.rename({"seq": SEQ, "received": RECEIVED}).with_columns(
+            pl.col(c.TIME).cast(TIME_TYPE), pl.col("items").str.json_decode(pl.List(pl.String))
+        )
