@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from watchnext.cli.app import WorkspaceOption, app
+from watchnext.cli.app import WorkspaceOption, app, command_line
 
 if TYPE_CHECKING:
     from watchnext.core.workspace import Workspace
@@ -25,8 +25,11 @@ def status(
     """Show what serves, how its experiment stands, and the latest changes."""
     from watchnext.components.experiments import status as state
 
-    found = state.status(_open(workspace))
-    typer.echo(json.dumps(found, indent=2) if as_json else state.as_text(found))
+    opened = _open(workspace)
+    if as_json:
+        typer.echo(json.dumps(state.status(opened), indent=2))
+    else:
+        _show(opened, workspace, details=True)
 
 
 @rollout.command()
@@ -43,7 +46,7 @@ def start(
 
     opened = _open(workspace)
     release.start(opened, version, force, external)
-    _close(opened)
+    _show(opened, workspace)
 
 
 @rollout.command()
@@ -53,7 +56,7 @@ def check(workspace: WorkspaceOption = Path()) -> None:
 
     opened = _open(workspace)
     typer.echo(check(opened).summary())
-    _close(opened)
+    _show(opened, workspace)
 
 
 @rollout.command()
@@ -63,7 +66,7 @@ def promote(workspace: WorkspaceOption = Path()) -> None:
 
     opened = _open(workspace)
     release.promote(opened)
-    _close(opened)
+    _show(opened, workspace)
 
 
 @rollout.command()
@@ -78,7 +81,7 @@ def rollback(
 
     opened = _open(workspace)
     release.rollback(opened, to)
-    _close(opened)
+    _show(opened, workspace)
 
 
 @rollout.command()
@@ -88,7 +91,7 @@ def resume(workspace: WorkspaceOption = Path()) -> None:
 
     opened = _open(workspace)
     release.resume(opened)
-    _close(opened)
+    _show(opened, workspace)
 
 
 @app.command()
@@ -106,7 +109,7 @@ def schedule(
         from watchnext.flows.schedule import serve_schedule
 
         serve_schedule(opened, url, typer.echo)
-    typer.echo("The schedule has stopped. Start it again with `watchnext schedule`.")
+    typer.echo(f"The schedule has stopped.\nNext: {command_line('status', workspace)}")
 
 
 def _open(folder: Path) -> "Workspace":
@@ -115,7 +118,9 @@ def _open(folder: Path) -> "Workspace":
     return Workspace.open(folder)
 
 
-def _close(workspace: "Workspace") -> None:
+def _show(workspace: "Workspace", folder: Path, details: bool = False) -> None:
     from watchnext.components.experiments import status as state
 
-    typer.echo(state.as_text(state.status(workspace), details=False))
+    found = state.status(workspace)
+    typer.echo(state.as_text(found, details))
+    typer.echo(f"Next: {command_line(state.next_command(found), folder)}")

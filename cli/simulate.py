@@ -51,15 +51,15 @@ def simulate(
         typer.echo(
             f"Sent {arms.total():,} requests and their feedback to {url}: {counts or 'none'}."
         )
-        typer.echo("Next: `watchnext rollout check`, or `watchnext run` to train on them.")
+        typer.echo("Next: watchnext rollout check, or watchnext run to train on them")
     elif resume:
         log, (events, *_) = files.extend(output, days or 1)
-        typer.echo(f"Added {len(log.events):,} events to {events}.\nNext: `watchnext run`.")
+        typer.echo(f"Added {len(log.events):,} events to {events}.\nNext: watchnext run")
     else:
         base = read_section(WorldSettings, settings) if settings else WorldSettings()
         log, paths = files.create(output, base.model_copy(update=given), days or 14, format)
         options = " ".join(f"--{path.stem} {shlex.quote(str(path))}" for path in paths)
         typer.echo(
             f"Wrote {len(log.events):,} events of {len(log.users):,} users and "
-            f"{len(log.items):,} videos to {output}.\nNext: `watchnext init {options}`."
+            f"{len(log.items):,} videos to {output}.\nNext: watchnext init {options}"
         )

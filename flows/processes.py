@@ -32,7 +32,11 @@ def free_port(port: int = 0) -> int:
 
 @contextmanager
 def background(
-    module: Sequence[str], port: int, ready: str, log: Path, environment: Mapping[str, str]
+    module: Sequence[str],
+    port: int,
+    ready: str,
+    log: Path,
+    environment: Mapping[str, str] | None = None,
 ) -> Iterator[None]:
     """Runs `python -m MODULE…`, and enters the block once the path `ready` answers on loopback."""
     free_port(port)
@@ -44,7 +48,7 @@ def background(
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env={**os.environ, **environment},
+            env={**os.environ, **(environment or {})},
             start_new_session=True,
         )
     handlers = {

@@ -2,9 +2,7 @@
 
 import hashlib
 import re
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +19,7 @@ from prefect.schedules import Cron
 from prefect.states import Completed
 from prefect.types.entrypoint import EntrypointType
 
+from watchnext.components.experiments.turn import turn
 from watchnext.components.experiments.webhook import notify
 from watchnext.core.errors import DataError, ModelError, SettingsError, WatchnextError
 from watchnext.core.files import replacing
@@ -55,7 +54,7 @@ def scheduled_ingest(workspace: str) -> State[Any]:
     from watchnext.flows.ingest import ingest
 
     opened = Workspace.open(workspace)
-    with _turn(opened, patience=0) as ours:
+    with turn(opened) as ours:
         if not ours:
             return Completed(name="Skipped", message="Another run is changing the workspace.")
         _retried(opened, "ingest", lambda: ingest(workspace))
@@ -68,7 +67,7 @@ def scheduled_retrain(workspace: str) -> State[Any]:
     from watchnext.flows.retrain import retrain
 
     opened = Workspace.open(workspace)
-    with _turn(opened, RETRAIN_PATIENCE_SECONDS) as ours:
+    with turn(opened, RETRAIN_PATIENCE_SECONDS) as ours:
         if not ours:
             raise WatchnextError(f"Another command kept {workspace} locked for an hour.")
         _retried(opened, "retrain", lambda: retrain(workspace, skip_unchanged=True))
@@ -124,22 +123,6 @@ def deployments(workspace: Workspace) -> dict[str, RunnerDeployment]:
                 'five cron fields, such as "20 3 * * *", and a time zone such as Europe/Paris.'
             ) from None
     return served
-
-
-@contextmanager
-def _turn(workspace: Workspace, patience: float) -> Iterator[bool]:
-    """Holds the workspace's lock if it comes free in time, and yields whether it did."""
-    deadline = time.monotonic() + patience
-    with ExitStack() as held:
-        while True:
-            try:
-                held.enter_context(workspace.writing())
-                ours = True
-            except WatchnextError:
-                ours = False
-            if ours or time.monotonic() >= deadline:
-                break
-        yield ours
 
 
 def _retried(workspace: Workspace, name: str, work: Callable[[], T]) -> T:

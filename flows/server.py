@@ -20,10 +20,8 @@ def prefect_server(workspace: Workspace, port: int) -> Iterator[str]:
         return
     origin = f"http://127.0.0.1:{port}"
     command = ["prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
-    # By default any web page could call this server, and so have its flows run any code.
-    environment = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": origin}
     log = workspace.state / "prefect-server.log"
-    with background(command, port, "/api/health", log, environment):
+    with background(command, port, "/api/health", log):
         os.environ[URL_VARIABLE] = f"{origin}/api"
         try:
             yield f"{origin}/api"

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from watchnext.components.data.feedback import all_events
+from watchnext.components.data.served import ServedLog
 from watchnext.components.experiments.decision import Decision, decide
 from watchnext.components.experiments.outcomes import measure
 from watchnext.components.experiments.record import Deployment, DeploymentRecord
 from watchnext.components.experiments.release import announce, crowned, next_place
 from watchnext.components.experiments.status import analysis_table, save_analysis
+from watchnext.components.experiments.turn import turn
 from watchnext.components.experiments.webhook import notify
 from watchnext.core import columns as c
 from watchnext.core.settings import Settings
@@ -34,7 +37,7 @@ def check(workspace: Workspace) -> Checked:
     deployment = record.read()
     decision, messages = None, []
     if deployment.salt:
-        exposures, events = _live_results(workspace, deployment.salt)
+        exposures, events = ServedLog(workspace).exposures(deployment.salt), all_events(workspace)
         decision, now = analyse(exposures, events, deployment, workspace.settings)
         save_analysis(workspace, deployment, decision.as_json())
         messages.append(_act(workspace, deployment, decision, now))
@@ -59,13 +62,6 @@ def analyse(
     start = -watermark(np.sort(-micros(exposures[c.TIME]))) if len(exposures) else now
     outcomes = measure(exposures, events, deployment, settings)
     return decide(outcomes, deployment, settings.rollout, start, now), now
-
-
-def _live_results(workspace: Workspace, salt: str) -> tuple[pl.DataFrame, pl.DataFrame]:
-    from watchnext.components.data.feedback import all_events
-    from watchnext.components.data.served import ServedLog
-
-    return ServedLog(workspace).exposures(salt), all_events(workspace)
 
 
 def _act(workspace: Workspace, judged: Deployment, decision: Decision, now: int) -> str:
@@ -96,9 +92,10 @@ def _start_waiting(workspace: Workspace, deployment: Deployment, version: str) -
     # Imported here because it loads torch, which a routine check does not need.
     from watchnext.components.evaluation.regate import regate
 
-    report = regate(workspace, version)
-    if report.outcome == "deferred":
-        return f"Version {version} waits for enough new events to be gated again."
+    with turn(workspace) as ours:
+        if not ours:
+            return f"Version {version} waits for another command to finish."
+        report = regate(workspace, version)
     record = DeploymentRecord(workspace)
     with record.locked() as latest:
         if latest.revision != deployment.revision:
@@ -108,8 +105,10 @@ def _start_waiting(workspace: Workspace, deployment: Deployment, version: str) -
             action, message = f"release as {outcome.state}", outcome.message
             event = "promotion" if outcome.state == "champion" else None
         else:
-            changed, action, event = latest.but(waiting=None), "drop", "rejection"
-            message = f"Version {version} waited, then failed its gates. {report.summary()}"
+            # Deferred too: gating it at every check until it passed would pass it by luck.
+            changed, action = latest.but(waiting=None), "drop"
+            event = "rejection" if report.outcome == "rejected" else None
+            message = f"Version {version} waited, then did not pass again. {report.summary()}"
         record.write(changed, action, message)
     if event:
         notify(workspace, event, message)

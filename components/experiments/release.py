@@ -174,7 +174,12 @@ def describe(version: str | None) -> str:
 
 
 def _challenged(now: Deployment, version: str, workspace: Workspace) -> Deployment:
-    steps = workspace.settings.rollout.steps
+    steps, days = workspace.settings.rollout.steps, workspace.settings.rollout.deadline_days
+    if days >= workspace.settings.serving.keep_days:
+        raise SettingsError(
+            f"An experiment of {days:g} days would outlast its served log. Raise "
+            "serving.keep_days above rollout.deadline_days."
+        )
     return now.but(
         challenger=version,
         share=steps[0],

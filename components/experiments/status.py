@@ -39,8 +39,8 @@ def _analysis_path(workspace: Workspace) -> Path:
     return DeploymentRecord(workspace).folder / "analysis.json"
 
 
-def as_text(found: dict[str, Any], details: bool = True) -> str:
-    """What `status` gave, for a terminal, ending with what to type next."""
+def as_text(found: dict[str, Any], details: bool) -> str:
+    """What `status` gave, for a terminal."""
     lines = [f"Champion:   {found['champion'] or 'none'}"]
     if found["external"]:
         lines[0] += ", on standby while your own recommender serves"
@@ -59,7 +59,7 @@ def as_text(found: dict[str, Any], details: bool = True) -> str:
     if details and found["audit"]:
         lines += ["", "Latest changes:"]
         lines += [f"  {_minute(e['at'])}  {e['actor']}  {e['reason']}" for e in found["audit"]]
-    return "\n".join([*lines, f"Next: {_next_command(found)}"])
+    return "\n".join(lines)
 
 
 def analysis_table(analysis: dict[str, Any]) -> str:
@@ -76,16 +76,12 @@ def analysis_table(analysis: dict[str, Any]) -> str:
     return "\n  ".join([heading, *table])
 
 
-def _next_command(found: dict[str, Any]) -> str:
+def next_command(found: dict[str, Any]) -> str:
     if found["paused"]:
-        return "`watchnext rollout resume`, once the cause is fixed."
+        return "rollout resume"
     if found["challenger"] or found["waiting"]:
-        return (
-            "`watchnext rollout check` as traffic comes in, or leave that to `watchnext schedule`."
-        )
-    if found["champion"]:
-        return "`watchnext serve` to answer requests, `watchnext schedule` to keep retraining."
-    return "`watchnext run` to train the first model."
+        return "rollout check"
+    return "serve" if found["champion"] else "run"
 
 
 def _minute(stamp: str) -> str:

@@ -79,7 +79,9 @@ def stocked(tmp_path_factory):
 
     def make(*overrides, versions=4, rejected=None):
         root = tmp_path_factory.mktemp("workspace")
-        (root / "watchnext.yaml").write_text("objectives: {click: {role: engagement}}")
+        (root / "watchnext.yaml").write_text(
+            "objectives: {click: {role: engagement}, dismiss: {negative: true}}"
+        )
         write_default(root)
         workspace = Workspace.open(root, overrides)
         for version in map(str, range(1, versions + 1)):

@@ -79,7 +79,9 @@ def test_a_rollback_works_without_mlflow(stocked, closed_port, tracking, caplog)
     workspace = stocked("rollout.mode=immediate")
     for version in "12":
         release(workspace, version)
-    (workspace.root / "mlflow.yaml").write_text(tracking.format(port=closed_port))
+    (workspace.root / "mlflow.yaml").write_text(
+        f"experiment: e\nregistered_model: m\n{tracking.format(port=closed_port)}"
+    )
     assert rollback(workspace).champion == "1"
     assert "aliases were not updated" in caplog.text
 
