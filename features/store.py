@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import sqlite3
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -31,13 +33,14 @@ if TYPE_CHECKING:
     from feast import FeatureStore
 
 WRITE_BATCH = 10_000
+_KEY_VERSION = 3
 _CONFIG = {
     "project": "watchnext",
     "provider": "local",
     "registry": {"path": "registry.db", "cache_ttl_seconds": 0},
     "offline_store": {"type": "duckdb"},
     "online_store": {"type": "sqlite", "path": "online.db"},
-    "entity_key_serialization_version": 3,
+    "entity_key_serialization_version": _KEY_VERSION,
 }
 
 
@@ -75,6 +78,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.items_file, self.users_file = folder / "items.parquet", folder / "users.parquet"
+        self.online_file = folder / "online.db"
 
     @cached_property
     def feast(self) -> "FeatureStore":
@@ -82,8 +86,11 @@ class Store:
 
         return FeatureStore(repo_path=str(self.folder))
 
-    def reconnect(self) -> None:
-        vars(self).pop("feast", None)
+    @cached_property
+    def _user_view(self) -> Any:
+        from watchnext.features.views import USER_VIEW
+
+        return self.feast.get_feature_view(USER_VIEW)
 
     def origin(self) -> Mapping[str, Any]:
         if not self.items_file.exists():
@@ -92,12 +99,33 @@ class Store:
         return dict(notes["origin"])
 
     def read_user(self, user_id: str) -> UserRow:
-        """The one online read that a request makes."""
+        """The one online read that a request makes.
+
+        It asks Feast's provider, as `get_online_features` does, without the resolving of names
+        and the conversions that take most of that call's time.
+        """
+        feast = self.feast
+        ((_, found),) = feast._get_provider().online_read(
+            feast.config, self._user_view, [_user_key(user_id)], list(USER_LISTS)
+        )
+        kinds = {name: value.WhichOneof("val") for name, value in (found or {}).items()}
+        return {
+            name: getattr(found[name], kind).val[:]  # type: ignore[index]
+            for name, kind in kinds.items()
+            if kind and kind.endswith("list_val")
+        }
+
+    def erase_user(self, user_id: str) -> None:
+        """After a refresh without the user, which only blanks their row: Feast cannot delete."""
+        from feast.infra.key_encoding_utils import serialize_entity_key
+
         from watchnext.features.views import USER_VIEW
 
-        names = [f"{USER_VIEW}:{name}" for name in USER_LISTS]
-        found = self.feast.get_online_features(names, [{c.USER: user_id}]).to_dict()
-        return {name: found[name][0] for name in USER_LISTS}
+        key = serialize_entity_key(_user_key(user_id), _KEY_VERSION)
+        with closing(sqlite3.connect(self.online_file, 30, isolation_level=None)) as database:
+            table = f"{_CONFIG['project']}_{USER_VIEW}"
+            database.execute(f"DELETE FROM {table} WHERE entity_key = ?", (key,))
+            database.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
 
     def read_users(self, user_ids: Sequence[str]) -> pl.DataFrame:
         """The same rows in bulk, in the order asked."""
@@ -115,6 +143,8 @@ class Store:
         users, (items, layout) = user_rows(log), item_rows(log)
         with replacing(self.folder / "feature_store.yaml") as scratch:
             scratch.write_text(yaml.safe_dump(_CONFIG))
+        with closing(sqlite3.connect(self.online_file)) as database:
+            database.execute("PRAGMA journal_mode = WAL")  # or requests would wait for each write
         now, changes = datetime.now(UTC), {}
         # A crash leaves this behind, and then the stores may hold rows that no snapshot lists.
         unfinished = self.folder / "refreshing"
@@ -154,3 +184,10 @@ class Store:
         Snapshot(items, layout, origin).write(self.items_file)
         unfinished.unlink()
         return sum(map(len, changes.values()))
+
+
+def _user_key(user_id: str) -> Any:
+    from feast.protos.feast.types.EntityKey_pb2 import EntityKey
+    from feast.protos.feast.types.Value_pb2 import Value
+
+    return EntityKey(join_keys=[c.USER], entity_values=[Value(string_val=user_id)])

@@ -1,0 +1,40 @@
+"""What serves before there is a model, or any data."""
+
+import polars as pl
+import torch
+
+from watchnext.components.data.schema import REQUIRED, event_type
+from watchnext.components.data.versions import no_versions
+from watchnext.components.ranking.ranker import Shape
+from watchnext.components.recommender.model import TRENDING, Facts, Model
+from watchnext.core import columns as c
+from watchnext.core.settings import Settings
+from watchnext.features.log import Log
+from watchnext.features.rows import item_rows
+from watchnext.features.store import Snapshot
+
+
+def trending_model() -> Model:
+    """Untrained and with one source, a model keeps that source's order, and obeys the rules."""
+    shape = Shape(
+        priors={},
+        query_features=[],
+        item_features=[],
+        pair_features=[],
+        user_numbers=[],
+        embedding_width=0,
+        devices=[],
+        positions=False,
+        users=1,
+        items=1,
+    )
+    settings = Settings.model_validate({"retrieval": {"sources": {TRENDING: 100}}})
+    model = Model(settings, Facts(shape=shape))
+    for parameter in model.relevance.tower.parameters():
+        torch.nn.init.zeros_(parameter)
+    return model
+
+
+def empty_snapshot(settings: Settings) -> Snapshot:
+    events = pl.DataFrame(schema={name: event_type(name) for name in REQUIRED["events"]})
+    return Snapshot(*item_rows(Log(events, no_versions(c.ITEM), no_versions(c.USER), settings)), {})
