@@ -89,6 +89,8 @@ def feast_objects(item_schema: pl.Schema) -> list[Any]:
         ),
         example_age: ([event, reference], {"example_age": Float64}),
     }
+    for function in on_demand:  # Feast's decorator sets it to __main__, and then finds no source.
+        function.__module__ = __name__
     derived = [
         on_demand_feature_view(sources=sources, schema=_fields(schema), mode="pandas")(function)
         for function, (sources, schema) in on_demand.items()

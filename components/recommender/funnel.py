@@ -103,9 +103,8 @@ class Funnel:
         """From now on the ranker sees these rows of the snapshot as `items` has them."""
         items = replace(items, traffic=self.items.traffic[index])
         rows, (dense, popularity) = index.astype(np.int64), self._encode(items)
-        side = self.model.ranker.item_side(items, dense)
-        self._dense[rows], self._popularity[rows], self._ready[rows] = dense, popularity, True
-        self._side.hidden[rows], self._side.vectors[rows] = side.hidden, side.vectors
+        self._dense[rows], self._popularity[rows] = dense, popularity
+        self._keep(rows, self.model.ranker.item_side(items, dense))
 
     def announce(self, uploads: Array) -> None:
         """Puts videos that came after the snapshot at the head of the fresh source."""
@@ -198,9 +197,10 @@ class Funnel:
     def _item_side(self, item: Array) -> Side:
         if not self._ready[item].all():
             new = np.unique(item[~self._ready[item]]).astype(np.int64)
-            side = self.model.ranker.item_side(self.items.take(new), self._dense[new])
-            self._side.hidden[new] = side.hidden
-            for kept, vector in zip(self._side.vectors, side.vectors, strict=True):
-                kept[new] = vector
-            self._ready[new] = True
+            self._keep(new, self.model.ranker.item_side(self.items.take(new), self._dense[new]))
         return self._side.take(item)
+
+    def _keep(self, rows: Array, side: Side) -> None:
+        self._side.hidden[rows], self._ready[rows] = side.hidden, True
+        for kept, vector in zip(self._side.vectors, side.vectors, strict=True):
+            kept[rows] = vector
