@@ -57,6 +57,8 @@ def profile(
                 numbers |= _amount(values)
             else:
                 numbers[f"{name}.rate"] = values.mean()
+        if c.POSITION in shown:
+            numbers["top"] = shown[c.POSITION].min()
         if catalogue.height:
             numbers["uncatalogued"] = (~shown[c.ITEM].is_in(catalogue[c.ITEM].implode())).mean()
         recent = lake.partitions(lake.batches())[-RECENT_FILES:]
@@ -75,7 +77,8 @@ def _amount(values: pl.Series) -> dict[str, object]:
 
 
 def _ids(ids: pl.Series, recent: pl.LazyFrame | None) -> dict[str, object]:
-    cut = len(ids) * 3 // 4
+    # Hashes are several times quicker to compare than text.
+    ids, cut = ids.hash(), len(ids) * 3 // 4
     earlier, later = ids[:cut].unique(), ids[cut:].unique()
     distinct = pl.concat([earlier, later]).unique()
     numbers: dict[str, object] = {
@@ -83,7 +86,8 @@ def _ids(ids: pl.Series, recent: pl.LazyFrame | None) -> dict[str, object]:
         f"{ids.name}.returning": later.is_in(earlier.implode()).mean(),
     }
     if recent is not None and len(distinct):
-        seen = recent.filter(pl.col(ids.name).is_in(distinct.implode())).unique().collect()
+        hashes = recent.select(pl.col(ids.name).hash())
+        seen = hashes.filter(pl.col(ids.name).is_in(distinct.implode())).unique().collect()
         numbers[f"{ids.name}.known"] = seen.height / len(distinct)
     return numbers
 
@@ -118,6 +122,9 @@ def bounds(now: Profile, history: list[Profile], min_rows: int) -> Iterator[Boun
         name, high = key.partition(".")[0], max(p.get(key, 1) for p in past) + SHARE_JUMP
         if high < 1:
             yield Bound(f"{name}_empty", now.get(key, 1), None, high, f"The share with no {name}")
+    if tops := [p["top"] for p in earlier("top", f"{c.POSITION}.count")]:
+        meaning = "The first position (does data.events.first_position still hold?)"
+        yield Bound("first_position", now["top"], None, max(tops), meaning)
     if "uncatalogued" in now and now["rows"] >= min_rows:
         shares = [p["uncatalogued"] for p in past if "uncatalogued" in p]
         meaning = "The share of events whose item is not in the catalogue (do the ids match?)"

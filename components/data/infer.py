@@ -142,8 +142,11 @@ def _events(sample: Sample) -> EventSource:
         )
         if name in columns and not standard and not _fits(sample, name, kind):
             sample.ignored[columns.pop(name)] = f"its values are not those of a {name} column"
-    if c.POSITION in columns and (sample.text(columns[c.POSITION]) == "0").any():
-        settings.setdefault("first_position", 0)
+    if c.POSITION in columns:
+        places = sample.text(columns[c.POSITION])
+        # A few stray zeros are bad rows, not the top of every list.
+        if (places == "0").sum() > (places == "1").sum() / 10:
+            settings.setdefault("first_position", 0)
     types = settings.get("event_types", {})
     if c.WATCH_SECONDS in columns:
         column = columns[c.WATCH_SECONDS]

@@ -36,8 +36,8 @@ COLUMNS: Final[dict[Table, dict[str, str]]] = {
         c.USER: _USER,
         c.ITEM: _ITEM,
         c.TIME: "timestamp event_timestamp event_time event_ts time ts datetime date_time "
-        "unix_timestamp occurred_at watched_at viewed_at played_at rated_at started_at start_time "
-        "created_at event_date date",
+        "unix_timestamp occurred_at watched_at viewed_at played_at rated_at created_at "
+        "started_at start_time event_date date",
         c.EVENT: "event_id event_uuid",
         c.REQUEST: "request_id req_id recommendation_id slate_id list_id impression_id",
         SESSION: "session_id session anonymous_id",

@@ -28,6 +28,8 @@ from watchnext.core.settings.data import Source
 SAMPLE_ROWS: Final = 1_000_000
 LONGEST_SECONDS: Final = 30_000
 """When one duration in twenty is over eight hours as seconds, they are milliseconds."""
+LONG_SECONDS: Final = 12_000
+"""From here to there, they could be long streams in seconds or short clips in milliseconds."""
 _HEADERLESS: Final[dict[tuple[Table, int], list[str]]] = {
     ("events", 4): [c.USER, c.ITEM, c.RATING, c.TIME],
     ("events", 3): [c.USER, c.ITEM, c.TIME],
@@ -129,6 +131,9 @@ class Sample:
             problem = f"{column} has numbers like {text[0]}, which look like a spreadsheet's days"
             problem += "; export them as ISO times, unless they are seconds"
             raise self.unsettled(problem, f"units.{name}=seconds")
+        elif typical < SMALLEST_EPOCH and name == c.TIME and plain(column) != c.TIME:
+            problem = f"{column} has numbers like {text[0]}, too small to be recent times"
+            raise self.unsettled(problem, f"columns.{name}=COLUMN", f"units.{name}=seconds")
         elif typical < SMALLEST_EPOCH or name == c.PUBLISHED:
             # Size alone cannot tell the unit of a time near or before 1970.
             by_size = next((unit for unit, top in EPOCH_BELOW.items() if typical < top), "seconds")
@@ -136,13 +141,16 @@ class Sample:
 
     def settle_duration(self, name: str, column: str, cells: pl.Series) -> None:
         stem, unit = names.split_unit(column)
-        if unit is None:
+        if unit is None and name not in self.settings.get("units", {}):
             marks = Source(
                 **{k: v for k, v in self.settings.items() if k in ("decimal", "thousands")}
             )
             long = values.parse(cells, "seconds", marks).quantile(0.95) or 0
             if long > LONGEST_SECONDS:
                 unit = "milliseconds"
+            elif long > LONG_SECONDS:
+                problem = f"{column} reaches {long:.0f}, in seconds or in milliseconds"
+                raise self.unsettled(problem, f"units.{name}=seconds", f"units.{name}=milliseconds")
             elif stem == "runtime" and long < 400:
                 unit = "minutes"
         self.settings.setdefault("units", {}).setdefault(name, unit or "seconds")

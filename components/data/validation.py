@@ -51,7 +51,10 @@ def check_batch(lake: Lake, staged: Path, batch: Batch, accept: bool) -> Path:
         for index, rows in enumerate(_parts(staged, table), 1):
             name = table if index == 1 else f"{table}_{index}"
             contract, own = list(_contract(table, rows)), list(_own(lake, table))
-            needed = rows if own else rows.select(expectation.column for expectation in contract)
+            # Python strings cost more than all the checks, and the contract only looks for gaps.
+            lengths = pl.selectors.string().str.len_bytes()
+            lean = rows.select(expectation.column for expectation in contract).with_columns(lengths)
+            needed = rows if own else lean
             suite = contract + own
             problems += [_failure(table, result) for result in _run(context, name, needed, suite)]
 

@@ -102,6 +102,12 @@ def test_a_session_stands_in_for_a_missing_user(lake_of):
     assert alone.events()["user_id"].to_list() == ["s1", "s2"]
 
 
+def test_one_stray_zero_does_not_shift_every_position(lake_of, make_log):
+    log = make_log()
+    lake = lake_of(log.write_csv() + "a,1,1700000000,0,tv,0,0,0\n")
+    assert lake.events()["position"].to_list() == log["position"].to_list()
+
+
 def test_a_search_needs_no_item(lake_of):
     lake = lake_of("user_id,item_id,timestamp,query\na,,1,cats\na,,1,dogs\na,5,2,\n")
     assert lake.events().select("item_id", "query").rows() == [
@@ -123,6 +129,8 @@ HEADER = "user_id,item_id,timestamp"
         (f"{HEADER},user_id\na,1,1,b\n", None, "two columns called user_id"),
         (f"{HEADER}\na,1,soon\n", None, "Line 2: timestamp.*'soon' is not a time"),
         (f"{HEADER}\na,1,2999-01-01\n", None, "in the future"),
+        ("user_id,item_id,time\na,1,35\n", None, "too small to be recent times"),
+        (f"{HEADER},watch_time\na,1,1,15000\n", None, "units.watch_seconds=milliseconds"),
         (f"{HEADER}\na,1,45361.5\n", None, "spreadsheet"),
         (f"{HEADER}\né,1,1\n".encode("latin-1"), None, "UTF-8"),
         (f'{HEADER}\na,"1,1\nb,2,2\n', None, "quoted: false"),

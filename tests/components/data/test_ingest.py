@@ -10,8 +10,10 @@ from polars.testing import assert_frame_equal
 from watchnext.components.data.ingest import stage
 from watchnext.components.data.lake import Lake
 from watchnext.components.data.requests import read_pairs
+from watchnext.components.recommender.refresh import refresh_features
 from watchnext.core.errors import DataError, SettingsError
 from watchnext.core.workspace import Workspace
+from watchnext.features.store import Store
 
 
 def reopened(lake, *overrides):
@@ -35,6 +37,26 @@ def test_any_split_order_or_repeat_gives_the_same_lake(
         add(split.workspace)
     assert_frame_equal(split.events(), whole.events())
     assert split.fingerprint() == whole.fingerprint()
+
+
+def test_features_refreshed_batch_by_batch_equal_those_of_the_whole_log(
+    lake_of, make_log, write, add
+):
+    def online(lake):
+        store = Store(lake.workspace.feast)
+        return [store.read_user(user) for user in sorted(set(log["user_id"]))]
+
+    log = make_log().sample(fraction=1, shuffle=True, seed=0)
+    whole, split = lake_of(log), lake_of(log, ingest=False)
+    refresh_features(whole.workspace)
+    for part in (log[25:], make_log(seed=1), log[:35]):
+        write(split.workspace.root / "events.csv", part)
+        add(split.workspace)
+        refresh_features(split.workspace)
+    assert online(split) != online(whole)
+    split.undo(2)
+    refresh_features(split.workspace)
+    assert online(split) == online(whole)
 
 
 def test_overlapping_exports_count_once_and_share_their_days(lake_of, make_log, write, add):

@@ -36,6 +36,7 @@ def breaches(lake, staged):
     [
         (pl.col("watch_seconds") * 1000, "watch_seconds_median"),
         (pl.col("watch_seconds") / 60, "watch_seconds_median"),
+        (pl.col("position") + 1, "first_position"),
         (pl.col("like") * 0, "like_rate"),
         (pl.lit(1).alias("click"), "click_rate"),
         (pl.lit(None).alias("device"), "device_empty"),
