@@ -70,9 +70,10 @@ def scheduled_retrain(workspace: str) -> State[Any]:
     with turn(opened, RETRAIN_PATIENCE_SECONDS) as ours:
         if not ours:
             raise WatchnextError(f"Another command kept {workspace} locked for an hour.")
-        _retried(opened, "retrain", lambda: retrain(workspace, skip_unchanged=True))
+        result = _retried(opened, "retrain", lambda: retrain(workspace, skip_unchanged=True))
         deleted = _retried(opened, "prune", lambda: prune(opened))
-    return Completed(message=f"Pruned versions: {', '.join(deleted) or 'none'}.")
+    pruned = f" Pruned versions: {', '.join(deleted)}." if deleted else ""
+    return Completed(name=result.outcome.title(), message=result.message + pruned)
 
 
 @flow(name="watchnext-scheduled-check", **HOOKS)
@@ -110,6 +111,7 @@ def deployments(workspace: Workspace) -> dict[str, RunnerDeployment]:
                 scheduled,
                 label,
                 schedules=[Cron(cron, timezone=settings.timezone)] if cron else [],
+                paused=False,
                 parameters={"workspace": str(workspace.root)},
                 # Runs that fall due during a long one, or an outage, are dropped, not queued.
                 concurrency_limit=ConcurrencyLimitConfig(
