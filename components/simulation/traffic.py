@@ -1,14 +1,13 @@
 """Simulated users at a running service, doing what an app's backend would."""
 
+import asyncio
 import os
-import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import httpx
+import aiohttp
 import polars as pl
 
 from watchnext.components.simulation.files import load_world, save_world
@@ -16,8 +15,11 @@ from watchnext.components.simulation.world import Log, World
 from watchnext.core import columns as c
 from watchnext.core.errors import WatchnextError
 
+Body = dict[str, Any]
+
 KEY_VARIABLE = "WATCHNEXT_API_KEY"
-CONNECTIONS = 4
+CONNECTIONS = 48
+TIMEOUT = aiohttp.ClientTimeout(60)
 BATCH_ROWS = 1000
 TRIES = 6
 ISO_8601 = "%Y-%m-%dT%H:%M:%S%.6fZ"
@@ -40,23 +42,21 @@ class Traffic:
 
     def steps(self, days: float, hours: int = 3) -> Iterator[Log]:
         """Asks for lists, and every `hours` of the world's time posts uploads and feedback."""
-        key = os.environ.get(KEY_VARIABLE)
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        with httpx.Client(headers=headers, timeout=30) as client:
-            known = len(self.world.items())
-            for log in self.world.steps(days, lambda pages: self._lists(client, pages), hours):
-                served = pl.col(c.REQUEST).replace_strict(
-                    self._request_ids, default=None, return_dtype=pl.String
-                )
-                self._send(client, "items", log.items[known:])
-                self._send(client, "events", log.events.with_columns(served))
-                known, self._request_ids = len(log.items), {}
-                yield log
+        known = len(self.world.items())
+        for log in self.world.steps(days, self._lists, hours):
+            served = pl.col(c.REQUEST).replace_strict(
+                self._request_ids, default=None, return_dtype=pl.String
+            )
+            tables = {"items": log.items[known:], "events": log.events.with_columns(served)}
+            for name, rows in tables.items():
+                batches = [{name: _rows(batch)} for batch in rows.iter_slices(BATCH_ROWS)]
+                asyncio.run(self._post_all(name, batches, connections=1))
+            known, self._request_ids = len(log.items), {}
+            yield log
 
-    def _lists(self, client: httpx.Client, pages: pl.DataFrame) -> list[list[str] | None]:
+    def _lists(self, pages: pl.DataFrame) -> list[list[str] | None]:
         bodies = _rows(pages.drop(c.REQUEST).with_columns(k=self.world.settings.page_size))
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
-            replies = list(pool.map(lambda body: self._post(client, "recommend", body), bodies))
+        replies = asyncio.run(self._post_all("recommend", bodies, CONNECTIONS))
         self.arms.update(reply["arm"] for reply in replies)
         self._request_ids.update(
             zip(pages[c.REQUEST], (r[c.REQUEST] for r in replies), strict=True)
@@ -66,26 +66,44 @@ class Traffic:
             for reply in replies
         ]
 
-    def _send(self, client: httpx.Client, table: str, rows: pl.DataFrame) -> None:
-        for batch in rows.iter_slices(BATCH_ROWS):
-            self._post(client, table, {table: _rows(batch)})
+    async def _post_all(self, call: str, bodies: list[Body], connections: int) -> list[Body]:
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        replies: list[Body] = [{}] * len(bodies)
+        unsent = enumerate(bodies)
 
-    def _post(self, client: httpx.Client, call: str, body: dict[str, Any]) -> Any:
-        for attempt in range(TRIES):
+        async def send() -> None:
+            for place, body in unsent:
+                replies[place] = await _post(session, f"{self.url}/{call}", body)
+
+        async with aiohttp.ClientSession(headers=headers, timeout=TIMEOUT) as session:
             try:
-                reply = client.post(f"{self.url}/{call}", json=body)
-            except (httpx.HTTPError, httpx.InvalidURL) as error:
-                raise WatchnextError(
-                    f"Cannot reach {self.url}: {error}. Start the service with `watchnext serve`."
-                ) from None
-            if reply.is_success:
-                return reply.json()
-            if reply.status_code not in (429, 503):
-                break
-            time.sleep(0.1 * 2**attempt)
-        raise WatchnextError(f"{self.url}/{call} answered {reply.status_code}: {reply.text[:500]}")
+                async with asyncio.TaskGroup() as senders:
+                    for _ in range(connections):
+                        senders.create_task(send())
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
+        return replies
 
 
-def _rows(frame: pl.DataFrame) -> list[dict[str, Any]]:
+async def _post(session: aiohttp.ClientSession, url: str, body: Body) -> Any:
+    for attempt in range(TRIES):
+        try:
+            async with session.post(url, json=body, allow_redirects=False) as reply:
+                if reply.status == 200:
+                    return await reply.json()
+                problem = f"{url} answered {reply.status}: {(await reply.text())[:500]}"
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise WatchnextError(
+                f"No answer from {url} ({str(error) or 'timed out'}). Give --url the address that "
+                "`watchnext serve` prints."
+            ) from None
+        if reply.status not in (429, 503):
+            break
+        await asyncio.sleep(0.1 * 2**attempt)
+    raise WatchnextError(problem)
+
+
+def _rows(frame: pl.DataFrame) -> list[Body]:
     rows = frame.with_columns(pl.col(pl.Datetime).dt.strftime(ISO_8601)).iter_rows(named=True)
     return [{name: value for name, value in row.items() if value is not None} for row in rows]
