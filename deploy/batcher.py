@@ -1,6 +1,7 @@
 """Calls that arrive together are done together, and past a limit they are turned away at once."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
@@ -9,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+QUIET_TURNS, LET_IN_SECONDS = 5, 0.02
 
 
 class Batcher(Generic[Job, Result]):
@@ -23,13 +25,12 @@ class Batcher(Generic[Job, Result]):
         self._work, self._size, self._max_waiting = work, size, max_waiting
         self._waiting: deque[tuple[Job, asyncio.Future[Result]]] = deque()
         self._task: asyncio.Task[None] | None = None
-
-    def admit(self) -> None:
-        if len(self._waiting) >= self._max_waiting:
-            raise HTTPException(503, "The service is overloaded. Try again.", {"Retry-After": "1"})
+        self._arrivals = 0
 
     async def submit(self, job: Job) -> Result:
-        self.admit()
+        self._arrivals += 1
+        if len(self._waiting) >= self._max_waiting:
+            raise HTTPException(503, "The service is overloaded. Try again.", {"Retry-After": "1"})
         future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._waiting.append((job, future))
         if self._task is None or self._task.done():
@@ -50,5 +51,15 @@ class Batcher(Generic[Job, Result]):
                     future.set_exception(result)
                 else:
                     future.set_result(result)
-            # Lets the replies out and new calls in, where they can be counted and refused.
+            await self._let_in()
+
+    async def _let_in(self) -> None:
+        """Sends the replies, and takes in what waits at the socket, where it cannot be refused.
+
+        The event loop accepts one connection a turn, and takes a few more to read from it.
+        """
+        deadline, quiet = time.perf_counter() + LET_IN_SECONDS, 0
+        while quiet < QUIET_TURNS and time.perf_counter() < deadline:
+            before = self._arrivals
             await asyncio.sleep(0)
+            quiet = quiet + 1 if self._arrivals == before else 0

@@ -4,10 +4,11 @@ import gc
 import logging
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from watchnext.components.experiments.assignment import Assignment, assign
 from watchnext.components.experiments.record import Deployment, DeploymentRecord
-from watchnext.components.recommender.api import Recommender, open_bundle
+from watchnext.components.recommender.api import Recommender
 from watchnext.components.recommender.bundle import Bundle
 from watchnext.components.training.registry import Registry
 from watchnext.core.errors import WatchnextError
@@ -90,15 +91,8 @@ class Fleet:
     def _load(self, version: str) -> Recommender | None:
         if time.monotonic() < self._retry_at.get(version, 0):
             return None
-        home, workspace = self.home, self.home.workspace
         try:
-            if workspace is None or (
-                version == home.packed_version and not workspace.bundle(version).is_dir()
-            ):
-                bundle = Bundle.open(home.packed)
-            else:
-                bundle = open_bundle(workspace, version)[1]
-            model = self._warmed(bundle, version)
+            model = self._warmed(Bundle.open(self._folder(version)), version)
         except Exception as error:  # Whatever is wrong with it, the models that serve must go on.
             log.error("Version %s was refused: %s", version, error)
             metrics.LOADS.labels("refused").inc()
@@ -108,12 +102,19 @@ class Fleet:
         metrics.LOADS.labels("loaded").inc()
         return model
 
+    def _folder(self, version: str) -> Path:
+        """Neither MLflow nor its settings are touched while there is a copy here."""
+        workspace = self.home.workspace
+        if workspace and workspace.bundle(version).is_dir():
+            return workspace.bundle(version)
+        if workspace is None or version == self.home.packed_version:
+            return self.home.packed
+        return Registry(workspace).fetch(version)
+
     def _stand_in(self, deployment: Deployment) -> Recommender:
         """The last champion that loads, else the Bento's own bundle, else trending."""
-        workspace = self.home.workspace
-        local = Registry(workspace).local_versions() if workspace else []
         for version in reversed(deployment.previous):
-            if version in local and (model := self._load(version)):
+            if model := self._load(version):
                 return model
         if self.home.packed_version:
             return self._warmed(Bundle.open(self.home.packed), self.home.packed_version)

@@ -76,12 +76,12 @@ def pending_events(workspace: Workspace, cursor: Cursor) -> tuple[pl.DataFrame, 
     rows = inbox.events(cursor.settled, ends.events)
     rows = rows.with_columns(
         pl.lit(None, event_type(name)).alias(name)
-        for name in (c.REQUEST, c.POSITION, FOLLOWS, *PLACEMENT)
+        for name in (c.REQUEST, c.EVENT, c.POSITION, FOLLOWS, *PLACEMENT)
         if name not in rows
     )
     since = (rows[RECEIVED][0] if len(rows) else now) - MATCH_WINDOW
-    named = rows[c.REQUEST].drop_nulls().unique().to_list()
-    lists = ServedLog(workspace).lists(cursor.lists, since, named)
+    requests = rows[c.REQUEST].drop_nulls().unique().to_list()
+    lists = ServedLog(workspace).lists(cursor.lists, since, requests)
 
     wait = int(settings.serving.feedback_wait_minutes * 60 * SECOND)
     clock = watermark(np.sort(micros(rows[c.TIME])))
@@ -96,10 +96,14 @@ def pending_events(workspace: Workspace, cursor: Cursor) -> tuple[pl.DataFrame, 
     rows = _with_requests(rows, shown)
     parts = [rows.filter(pl.col(SEQ) > cursor.events), *_impressions(rows, shown, settings)]
     found = pl.concat(parts, how="diagonal").drop(SEQ, RECEIVED, _DUE)
+    # Rows with no request may belong to an impression that only the lake has.
+    named, loose = found.drop_nulls(c.REQUEST), found.filter(pl.col(c.REQUEST).is_null())
+    found = pl.concat([merge_events(named, feedback_in(named.columns)), loose], how="diagonal")
     lake = Lake(workspace)
     if c.CLICK not in (*settings.objectives, *lake.columns(lake.batches())):
         # In a log of watches alone, a click column must not appear until there is a miss.
-        found = found.drop(c.CLICK) if (found[c.CLICK] > 0).all() else found
+        if (found[c.CLICK] > 0).all():
+            found = found.drop(c.CLICK, c.happened_at(c.CLICK))
     moved = replace(
         cursor,
         **{n: max(getattr(ends, n), getattr(cursor, n)) for n in ("events", "signals", "items")},
@@ -150,23 +154,23 @@ def _impressions(rows: pl.DataFrame, shown: pl.DataFrame, settings: Settings) ->
     # Any click is in the feedback's own row, which holds the time at which it came.
     click = pl.col(c.CLICK) * 0 if clicks else pl.col(c.CLICK)
     parts = [answered.select(*columns, click)]
-    if not clicks and mode != "served":
-        return parts
-    unanswered = shown.filter(_DUE).join(answers, on=KEY, how="anti")
-    if mode != "served":
-        unanswered = _click_only(unanswered, rows, shown) if mode == "auto" else unanswered.clear()
-    reported = rows.filter(_DUE).select(*KEY, c.TIME, FOLLOWS)
     zeros = [pl.lit(0, pl.Float32).alias(name) for name in _implied(rows, settings)]
-    settled = [unanswered.select(columns), reported.join(answered, on=KEY, how="anti")]
-    settled.append(answered.join(reported, on=KEY, how="semi").select(columns))
-    return parts + [part.with_columns(zeros) for part in settled if len(part)]
+    reported = rows.filter(_DUE).select(*KEY, c.TIME, c.EVENT, c.CLICK, FOLLOWS)
+    # What is ranked is only the app's candidates, of which it may have shown few.
+    unanswered = shown.filter(_DUE, pl.col("call") != "rank").join(answers, on=KEY, how="anti")
+    if mode != "served":
+        guess = mode == "auto" and clicks
+        unanswered = _click_only(unanswered, rows, shown) if guess else unanswered.clear()
+    missed = unanswered.select(*columns, pl.lit(0, pl.Float32).alias(c.CLICK))
+    settled = [reported, missed] if zeros else [missed]
+    return parts + [part.with_columns(zeros) for part in settled]
 
 
 def _implied(rows: pl.DataFrame, settings: Settings) -> list[str]:
     """The flags that the app sends only when they are set, so that silence means no."""
     flags = [name for name, objective in settings.objectives.items() if objective.kind == "binary"]
     implied = [n for n in flags if n in rows and rows[n].count() and (rows[n] > 0).all()]
-    return list(dict.fromkeys([c.CLICK, *implied]))
+    return [name for name in flags if name in (c.CLICK, *implied)]
 
 
 def _click_only(unanswered: pl.DataFrame, rows: pl.DataFrame, shown: pl.DataFrame) -> pl.DataFrame:

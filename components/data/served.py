@@ -103,7 +103,7 @@ class ServedLog(Journal):
             "seq": pl.Int64,
             "received": pl.Int64,
             c.TIME: pl.Int64,
-            **dict.fromkeys((c.REQUEST, c.USER, *PLACEMENT, "items"), pl.String),
+            **dict.fromkeys((c.REQUEST, "call", c.USER, *PLACEMENT, "items"), pl.String),
         }
         wanted = (
             "SELECT seq FROM lists WHERE seq > ? "

@@ -71,14 +71,14 @@ class Binding:
         self.end: int = earlier.end if earlier else self.layout.end
         """The first moment at which the log and the inbox are all in the past."""
         self._uploads: list[str] = earlier._uploads if earlier else []
-        self._changed: pl.DataFrame = earlier._changed if earlier else snapshot.rows.clear()
+        self.changed: pl.DataFrame = earlier.changed if earlier else snapshot.rows.clear()
         if news := self._news():
             self._remember(*news)
 
         rows = snapshot.rows
-        if len(self._changed):
-            rows = rows.join(self._changed, on=c.ITEM, how="anti", maintain_order="left")
-            rows = pl.concat([rows, self._changed], how="diagonal_relaxed")
+        if len(self.changed):
+            rows = rows.join(self.changed, on=c.ITEM, how="anti", maintain_order="left")
+            rows = pl.concat([rows, self.changed], how="diagonal_relaxed")
         spare = SPARE_ROWS if len(rows) >= LARGE_CATALOGUE else 0
         if spare:
             blank = overlay.blank_items("\0" + pl.int_range(spare, eager=True).cast(str), rows)
@@ -160,7 +160,7 @@ class Binding:
         names = pl.concat([posted[c.ITEM], changes[c.ITEM]]).unique(maintain_order=True)
         wanted = pl.col(c.ITEM).is_in(names.implode())
         stored = self.snapshot.rows.filter(wanted)
-        rows = pl.concat([self._changed.filter(wanted), stored], how="diagonal_relaxed")
+        rows = pl.concat([self.changed.filter(wanted), stored], how="diagonal_relaxed")
         rows = rows.unique(c.ITEM, keep="first", maintain_order=True)
         new = names.filter(~names.is_in(rows[c.ITEM].implode()))
         rows = overlay.with_attributes(pl.concat([rows, overlay.blank_items(new, rows)]), posted)
@@ -174,8 +174,8 @@ class Binding:
     def _remember(
         self, rows: pl.DataFrame, posted: pl.DataFrame, latest: int, ends: Cursor
     ) -> None:
-        kept = self._changed.join(rows, on=c.ITEM, how="anti", maintain_order="left")
-        self._changed = pl.concat([kept, rows], how="diagonal_relaxed", rechunk=True)
+        kept = self.changed.join(rows, on=c.ITEM, how="anti", maintain_order="left")
+        self.changed = pl.concat([kept, rows], how="diagonal_relaxed", rechunk=True)
         newest = posted.filter("new")[c.ITEM].tail(UPLOADS).reverse()
         self._uploads = list(dict.fromkeys([*newest, *self._uploads]))[:UPLOADS]
         self.applied, self.end = ends, max(self.end, latest + 1)
