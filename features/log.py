@@ -13,6 +13,7 @@ from watchnext.features import signals as s
 from watchnext.features.attributes import Attributes, Catalog
 from watchnext.features.clock import FOREVER, NEVER, clock_at, micros
 from watchnext.features.definitions import DECAY_RATES, Priors, popularity
+from watchnext.features.exposure import expected_clicks
 from watchnext.features.history import History, last
 from watchnext.features.ids import Array, Ids, Lists
 from watchnext.features.state import Items, Queries
@@ -53,7 +54,10 @@ class Log:
         self.time = micros(self.rows[c.TIME])
         self.watched = self.rows.select(s.is_watch(rows.columns)).to_series().to_numpy()
 
-        found = s.signals(self.rows, self.objectives, (_USER, _ITEM, _TIE))
+        rows = self.rows
+        if c.CLICK in rows.columns:
+            rows = rows.with_columns(pl.Series(s.EXPECTED, expected_clicks(rows, self.item)))
+        found = s.signals(rows, self.objectives, (_USER, _ITEM, _TIE))
         found = found.sort(s.KIND, c.TIME, _TIE, maintain_order=True)
         user, item, kind, amount = (found[n].to_numpy() for n in (_USER, _ITEM, s.KIND, s.AMOUNT))
         time, people, videos = micros(found[c.TIME]), self.users.ids, self.catalog.ids

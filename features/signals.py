@@ -6,9 +6,11 @@ import polars as pl
 
 from watchnext.core import columns as c
 from watchnext.core.settings.objectives import Objective
+from watchnext.features.exposure import FIRST_RATE
 
 IMPRESSION, WATCH, LIKED, DISLIKED = BASE_KINDS = ("impression", "watch", "liked", "disliked")
 SEARCH = "search"
+EXPECTED = "expected_clicks__"
 KIND, AMOUNT, TOKEN = "kind", "amount", "token"
 
 
@@ -50,7 +52,10 @@ def signals(
     watched_at = pl.col(c.TIME)
     parts = {}
     if c.CLICK in columns:
-        parts[IMPRESSION] = (pl.col(c.TIME), expected_clicks(columns))
+        parts[IMPRESSION] = (
+            pl.col(c.TIME),
+            pl.col(EXPECTED) if EXPECTED in columns else pl.lit(FIRST_RATE),
+        )
         watched_at = pl.coalesce(c.happened_at(c.CLICK), c.TIME)
     parts[WATCH] = (pl.when(is_watch(columns)).then(watched_at), one)
     for kind in (LIKED, DISLIKED):
@@ -71,20 +76,6 @@ def signals(
         ).drop_nulls(c.TIME)
         for kind, (time, amount) in parts.items()
     ).collect()
-
-
-def expected_clicks(columns: list[str]) -> pl.Expr:
-    """The click rate of each row's slot on earlier days: the position bias in its own click.
-
-    Only clicks that came on the day of their impression count, so none is from the row's future.
-    """
-    day = pl.col(c.TIME).dt.epoch("d")
-    clicked = (pl.col(c.CLICK) > 0) & (pl.col(c.happened_at(c.CLICK)).dt.epoch("d") <= day)
-    new_day = (day != day.shift()).fill_null(True)
-    clicks = clicked.fill_null(False).cast(pl.Int64).cum_sum().shift(fill_value=0)
-    rate = pl.when(new_day).then((clicks + 1) / (pl.int_range(pl.len()) + 4)).forward_fill()
-    slot = [name for name in (c.SURFACE, c.DEVICE, c.POSITION) if name in columns]
-    return rate.over(slot) if slot else rate
 
 
 def words(text: pl.Expr) -> pl.Expr:

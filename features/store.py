@@ -174,7 +174,7 @@ class Store:
             warnings.simplefilter(
                 "ignore"
             )  # Feast calls on-demand views experimental on each apply
-            self.feast.apply(feast_objects(items.schema))
+            self.feast.apply(feast_objects(self.folder / "offline", items.schema))
             for view, rows in changes.items():
                 batches = list(rows.iter_slices(WRITE_BATCH))
                 for batch in track(batches, f"Writing {view} to Feast"):

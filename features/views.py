@@ -1,5 +1,6 @@
 """Feast's entities and views. Times in them are microseconds since the epoch."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -63,17 +64,17 @@ def example_age(rows: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({"example_age": ages})
 
 
-def feast_objects(item_schema: pl.Schema) -> list[Any]:
+def feast_objects(offline: Path, item_schema: pl.Schema) -> list[Any]:
     user = Entity(name="user", join_keys=[c.USER], value_type=ValueType.STRING)
     item = Entity(name="item", join_keys=[c.ITEM], value_type=ValueType.STRING)
     user_fields = {name: Array(_SCALARS[kind]) for name, kind in USER_LISTS.items()}
-    users = _view(USER_VIEW, user, {c.USER: String, **user_fields})
+    users = _view(offline / USER_VIEW, user, {c.USER: String, **user_fields})
     item_fields = {
         name: _COLUMNS.get(kind.base_type(), Array(String))
         for name, kind in item_schema.items()
         if name != CHANGED_AT and not name.startswith(ATTRIBUTE)
     }
-    items = _view(ITEM_VIEW, item, item_fields)
+    items = _view(offline / ITEM_VIEW, item, item_fields)
     reference, event = (
         RequestSource(name=name, schema=[Field(name=f"{name}_time", dtype=UnixTimestamp)])
         for name in ("reference", "event")
@@ -98,10 +99,11 @@ def feast_objects(item_schema: pl.Schema) -> list[Any]:
     return [user, item, users, items, *derived]
 
 
-def _view(name: str, entity: Entity, schema: dict[str, Any]) -> FeatureView:
+def _view(folder: Path, entity: Entity, schema: dict[str, Any]) -> FeatureView:
+    name = folder.name
     source = FileSource(
         name=f"{name}_rows",
-        path=f"offline/{name}",
+        path=str(folder),  # the DuckDB store reads a relative path from the current folder
         file_format=ParquetFormat(),
         timestamp_field=CHANGED_AT,
         created_timestamp_column=WRITTEN_AT,

@@ -10,6 +10,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_bento_store(tmp_path_factory):
+    os.environ["BENTOML_HOME"] = str(tmp_path_factory.mktemp("bentoml"))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("WATCHNEXT_TEST_DATA")

@@ -8,7 +8,7 @@ from watchnext.components.evaluation.health import health
 from watchnext.components.evaluation.offline import Evaluation, Window
 from watchnext.components.recommender.bundle import Bundle
 from watchnext.components.recommender.model import Model
-from watchnext.core.settings.models import GateSettings
+from watchnext.core.settings import Settings
 from watchnext.features.log import Log
 from watchnext.features.store import Store
 
@@ -20,15 +20,15 @@ class Verdict:
 
 
 def judge(
-    model: Model, champion: Bundle | None, log: Log, start: int, store: Store, limits: GateSettings
+    model: Model, champion: Bundle | None, log: Log, start: int, store: Store, settings: Settings
 ) -> Verdict:
     """On the events from `start` that neither model has trained or tuned on."""
-    rival = None
+    rival, limits = None, settings.gates
     if champion is not None:
         earliest = min(facts.seen_until for facts in champion.manifest.states.values())
         start = max(start, earliest)
         rival = champion.model(champion.state_before(start) or "")
-    window = Window(log, start, log.end)
+    window = Window(log, start, log.end, settings.serving.rules)
     evaluation = window.evaluate(model)
     evaluation.figures |= health(model, log, store)
     checks: list[Check] = gates.health_checks(evaluation.figures, limits)

@@ -12,6 +12,7 @@ from watchnext.components.recommender.funnel import BATCH, Funnel, places
 from watchnext.components.recommender.model import Model
 from watchnext.components.training import loop
 from watchnext.components.training.weights import satisfied
+from watchnext.core.settings.serving import RuleSettings
 from watchnext.features.clock import FOREVER
 from watchnext.features.ids import Array
 from watchnext.features.log import Log
@@ -37,8 +38,8 @@ class Window:
     time and does not dislike. Predictions are made at each impression's own time and position.
     """
 
-    def __init__(self, log: Log, start: int, end: int) -> None:
-        self.log, self.start, self.items = log, start, log.snapshot(start)
+    def __init__(self, log: Log, start: int, end: int, rules: RuleSettings | None = None) -> None:
+        self.log, self.start, self.items, self.rules = log, start, log.snapshot(start), rules
         liked = replay.watches(log, start, end)
         liked = liked[satisfied(log, liked)]
         with torch.random.fork_rng(devices=[]):
@@ -52,7 +53,7 @@ class Window:
     def evaluate(self, model: Model) -> Evaluation:
         if model.facts.seen_until > self.start:
             raise ValueError("A model cannot be judged on events that it has seen.")
-        found, funnel = Evaluation(), Funnel(model, self.items)
+        found, funnel = Evaluation(), Funnel(model, self.items, self.rules)
         self._lists(funnel, found)
         self.predictions(model, found)
         return found

@@ -50,6 +50,7 @@ def survey(log: Log, rows: Array) -> tuple[Shape, tuple[Features, ...]]:
         embedding_width=log.catalog.embedding.shape[1],
         devices=[queries.device.ids.names[d] for d in devices[np.argsort(-counts)[:MAX_DEVICES]]],
         positions=bool((positions(log, sample) != MISSING).any()),
+        impressions=len(rows),
         users=len(np.unique(log.user[rows])),
         items=len(np.unique(log.item[rows])),
     )

@@ -27,7 +27,7 @@ from watchnext.features.state import ENGAGED_KINDS, Items, Queries
 
 SPREAD = 0.02
 # Requests may leave out their context, and new videos have no id embedding.
-CONTEXT_DROPOUT, ID_DROPOUT = 0.05, 0.25
+CONTEXT_DROPOUT, ID_DROPOUT = 0.05, 0.4
 # Which of the query's vectors (watched, liked, context item, user) meet which of the item's
 # (itself, its watchers, its likers).
 _LEFT, _RIGHT = [0, 1, 2, 3, 3, 3], [0, 0, 0, 0, 1, 2]
@@ -44,6 +44,7 @@ class Shape(BaseModel):
     embedding_width: int
     devices: list[str]
     positions: bool
+    impressions: int
     users: int
     items: int
 
@@ -94,7 +95,9 @@ class Ranker(nn.Module):
         )
         # Inner products reach the logits directly: layers are slow to find them.
         sign = torch.tensor([-1.0 if o.negative else 1.0 for o in objectives.values()] or [1.0])
-        self.matches = nn.Parameter(sign.repeat(len(_LEFT), 1))
+        # The more events a user has, the faster embeddings can be let learn from them.
+        trust = float(np.clip(np.log2(shape.impressions / shape.users / 8), 1, 3))
+        self.matches = nn.Parameter(trust * sign.repeat(len(_LEFT), 1))
         self.heads = Heads(objectives, own.watch_time_weights)
 
         self.treatment = own.position if shape.positions else "none"
@@ -162,22 +165,28 @@ class Ranker(nn.Module):
         products = torch.stack([left[a] * right[b] for a, b in zip(_LEFT, _RIGHT, strict=True)], 1)
         shared = self.pair_layer(torch.cat([self._expand(dense), products.flatten(1)], dim=1))
         shared, direct = (shared + query.hidden + item.hidden).split(self.outputs, dim=1)
-        bias = self._position_bias(device, position)
-        shared = self.activation(shared + bias if self.treatment == "input" else shared)
+        if self.treatment == "input":
+            # There is no missing token here: every video is served as if it came first.
+            shared = shared + self._bias(
+                device, np.ones_like(device) if position is None else position
+            )
+        shared = self.activation(shared)
         for layer in self.shared:
             shared = layer(shared).relu_()
         logits = self.experts(shared) + direct + products.sum(2) @ self.matches
-        return logits + bias * self.biased if self.treatment == "tower" else logits, shared
-
-    def _position_bias(self, device: Array, position: Array | None) -> Tensor | float:
-        if self.treatment not in ("tower", "input"):
-            return 0.0
-        if position is None:
-            # As an input, position has no missing token: every video is scored as if it were first.
-            position = np.full(len(device), MISSING if self.treatment == "tower" else 1)
-        elif self.training and self.treatment == "tower":
+        if self.treatment != "tower":
+            return logits, shared
+        position = np.full_like(device, MISSING) if position is None else position
+        if self.training:
             hidden = torch.rand(len(position)).numpy() < self.settings.position_dropout
             position = np.where(hidden, MISSING, position)
+            # These rows teach only the missing token. They would teach the rest of the model
+            # the very bias that the tower is there to remove.
+            frozen = self.item.tensor(hidden)[:, None] & (self.biased > 0)
+            logits = torch.where(frozen, logits.detach(), logits)
+        return logits + self._bias(device, position) * self.biased, shared
+
+    def _bias(self, device: Array, position: Array) -> Tensor:
         bias: Tensor = self.position(self.item.tensor(position), self.item.tensor(device))
         return bias
 

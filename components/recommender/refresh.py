@@ -39,6 +39,8 @@ def feature_origin(workspace: Workspace) -> dict[str, Any]:
     return {
         "batches": [batch.number for batch in lake.batches()],
         "revision": lake.revision(),
+        # Feast's registry holds absolute paths, so a moved workspace must register its views again.
+        "place": hashlib.sha256(bytes(workspace.root)).hexdigest(),
         "cursor": lake.cursor(),
         "settings": hashlib.sha256(repr((objectives, settings.features)).encode()).hexdigest(),
     }

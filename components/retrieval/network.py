@@ -11,14 +11,39 @@ from watchnext.components.training.embedding import IdTable, dropped
 from watchnext.components.training.quantiles import Quantiles, with_powers
 from watchnext.core.settings.models import NetworkSettings
 from watchnext.features.attributes import Catalog
-from watchnext.features.ids import Array, Lists
+from watchnext.features.clock import SECOND
+from watchnext.features.ids import Array, Lists, entries
 from watchnext.features.signals import WATCH
 from watchnext.features.state import Queries
 
 SPREAD = 0.03
 LATEST = 3
+GAPS, BIAS_GAIN = 22, 5.0
 # Requests may leave out their context, and new videos have no id embedding.
 CONTEXT_DROPOUT, ID_DROPOUT = 0.2, 0.05
+
+
+class Attention(nn.Module):
+    """The latest watches attend to all earlier ones, with a bias for order and for time gap.
+
+    Each example's history ends before its target, so this is causal with no mask.
+    """
+
+    def __init__(self, width: int, watches: int) -> None:
+        super().__init__()
+        self.query = nn.Linear(width, width)
+        self.by_order, self.by_gap = (
+            nn.Parameter(torch.zeros(watches)),
+            nn.Parameter(torch.zeros(GAPS)),
+        )
+
+    def forward(self, table: IdTable, queries: Queries, watches: Lists, latest: Tensor) -> Tensor:
+        at, owner = entries(watches.start, watches.end)
+        seconds = (queries.time[owner] - queries.history.time[at]) / SECOND
+        gap = np.minimum(np.log2(1 + seconds / 30).astype(np.int64), GAPS - 1)
+        order = table.tensor(watches.end[owner] - 1 - at)
+        bias = self.by_order.index_select(0, order) + self.by_gap.index_select(0, table.tensor(gap))
+        return table.attend(watches, self.query(latest), True, len(self.by_order), BIAS_GAIN * bias)
 
 
 class CandidateNetwork(nn.Module):
@@ -28,6 +53,9 @@ class CandidateNetwork(nn.Module):
         super().__init__()
         self.settings, width = settings, settings.width
         self.item, self.search = IdTable(width, SPREAD), IdTable(width, SPREAD)
+        self.attention = (
+            Attention(width, settings.watches) if settings.encoder == "attention" else None
+        )
         self.content = Content(width, SPREAD, embedding_width)
         self.demographics = Quantiles(numbers if "demographics" in settings.inputs else ())
         groups = {"searches": width, "context": 2 * width, "example_age": 3}
@@ -47,8 +75,13 @@ class CandidateNetwork(nn.Module):
     def user_vectors(self, queries: Queries, example_age: Array | None = None) -> Tensor:
         """[queries, width]. `example_age` is in [0, 1], and zero when left out."""
         inputs, watches = self.settings.inputs, queries.recent(WATCH)
-        taste = self.item(watches.latest(self.settings.watches))
-        parts = [taste, self.item(watches.latest(LATEST))]
+        watches, latest = watches.latest(self.settings.watches), self.item(watches.latest(LATEST))
+        taste = (
+            self.item(watches)
+            if self.attention is None
+            else self.attention(self.item, queries, watches, latest)
+        )
+        parts = [taste, latest]
         if "searches" in inputs:
             parts.append(self.search(queries.searches))
         if "context" in inputs:

@@ -1,6 +1,5 @@
 """One candidate, from the log to a registered version: train, gate, catch up, track."""
 
-import copy
 import logging
 import math
 import tempfile
@@ -130,7 +129,7 @@ def _build(
     seconds = time.perf_counter() - started
 
     logger.info("Judging it on the last %s.", f"{len(log.between(timeline.gate, log.end)):,}")
-    verdict = judge(trained.model, champion, log, timeline.gate, store, settings.gates)
+    verdict = judge(trained.model, champion, log, timeline.gate, store, settings)
     shipped, report = _catch_up(trained.model, verdict, log, store, workspace)
     lineage.gates = report.model_dump()
 
@@ -156,8 +155,7 @@ def _build(
 def _catch_up(
     model: Model, verdict: Verdict, log: Log, store: Store, workspace: Workspace
 ) -> tuple[Model, GateReport]:
-    """A copy that has also trained on the gate window, so that what ships is not stale."""
-    shipped = fitting.advance(copy.deepcopy(model), log, log.end).model
+    shipped = fitting.caught_up(model, log)
     checks = health_checks(health(shipped, log, store), workspace.settings.gates)
     after = [
         check.model_copy(update={"name": f"{check.name} after catching up"}) for check in checks

@@ -85,14 +85,21 @@ class IdTable(nn.Module):
             self._used.append((rows, owner, summed.requires_grad_()))
         return summed / self.tensor(length.astype(np.float32))[:, None]
 
-    def attend(self, lists: Lists, target: Tensor, softmax: bool, keep: int) -> Tensor:
-        """Pools the `keep` entries of each list that are nearest its `target`, [lists, width]."""
+    def attend(
+        self, lists: Lists, target: Tensor, softmax: bool, keep: int, bias: Tensor | float = 0.0
+    ) -> Tensor:
+        """Pools the `keep` entries of each list that are nearest its `target`, [lists, width].
+
+        `bias` has a value for each entry, which is added to its inner product.
+        """
         values, owner = lists.flat()
         each, lengths = np.arange(len(values)), lists.lengths
         vectors = self.pool(lists.ids, values, each, len(each), np.ones(len(each)))
         at = self.tensor(owner), self.tensor(each - (np.cumsum(lengths) - lengths)[owner])
         scores = vectors.new_full((len(lists), max(int(lengths.max(initial=0)), keep)), -1e4)
-        scores = scores.index_put(at, (vectors * target.index_select(0, at[0])).sum(1).float())
+        scores = scores.index_put(
+            at, (vectors * target.index_select(0, at[0])).sum(1).float() + bias
+        )
         logits = scores if softmax else torch.where(scores > -1e4, 0.0, scores.detach())
         if scores.shape[1] > keep:
             logits = logits.masked_fill(scores < scores.topk(keep).values[:, -1:], -1e4)

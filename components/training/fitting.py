@@ -1,5 +1,6 @@
 """A full retrain, and the step that moves a model on to later events."""
 
+import copy
 import math
 from dataclasses import dataclass, field
 
@@ -52,10 +53,15 @@ def advance(model: Model, log: Log, until: int) -> Trained:
         lists = listwise.collect(model, log, start, until, until, most, ticks=2)
         curves = listwise.fit(model.relevance, lists, [], 1, rate / 4).curves
         curves |= advance_ranker(model, log, start, until)
-        curves |= _advance_sources(model, log, start, until)
+        curves |= advance_sources(model, log, start, until)
     model.facts.seen_until = max(start, until)
     model.facts.seen_rows = len(log.between(0, model.facts.seen_until))
     return Trained(model, curves)
+
+
+def caught_up(model: Model, log: Log) -> Model:
+    """A copy that has also trained on the gate window, so that what ships is not stale."""
+    return advance(copy.deepcopy(model), log, log.end).model
 
 
 def new_model(log: Log, settings: Settings, timeline: Timeline) -> Model:
@@ -124,11 +130,11 @@ def _fit_lists(model: Model, log: Log, timeline: Timeline) -> dict[str, list[flo
     cuts = steps(log, timeline.ranker, timeline.validation, FOLDS)
     model.facts.half_life = best_half_life(log, [*cuts, timeline.gate])
     following = log.between(cuts[0], [*cuts, timeline.gate][1])
-    curves = _advance_sources(model, log, 0, cuts[0], following)
+    curves = advance_sources(model, log, 0, cuts[0], following)
     examples = []
     for start, end in zip(cuts, cuts[1:], strict=False):
         examples += listwise.collect(model, log, start, end, cuts[-1], LIST_QUERIES // FOLDS)
-        _advance_sources(model, log, start, end)
+        advance_sources(model, log, start, end)
     gate = timeline.gate
     checks = listwise.collect(
         model, log, timeline.validation, gate, gate, LIST_QUERIES // 5, ticks=2
@@ -137,7 +143,7 @@ def _fit_lists(model: Model, log: Log, timeline: Timeline) -> dict[str, list[flo
     return curves | listwise.fit(model.relevance, examples, checks, 12, rate).curves
 
 
-def _advance_sources(
+def advance_sources(
     model: Model, log: Log, start: int, until: int, validation: Array | None = None
 ) -> dict[str, list[float]]:
     curves = {}

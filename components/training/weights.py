@@ -41,7 +41,8 @@ def gains(log: Log, rows: Array, model: Model) -> Array:
     if c.WATCH_SECONDS in objectives and c.WATCH_SECONDS in log.rows.columns:
         seconds = log.rows[c.WATCH_SECONDS].gather(rows)
         seconds = seconds.fill_null(strategy="mean").fill_null(1.0)
-        worth *= seconds.clip(0, seconds.quantile(0.95)).to_numpy()
+        # The root, because raw watch time mostly rewards a video for being long.
+        worth *= seconds.clip(0, seconds.quantile(0.95)).sqrt().to_numpy()
     return worth
 
 

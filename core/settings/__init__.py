@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
 from watchnext.core.errors import SettingsError
 from watchnext.core.settings.data import DataSettings
@@ -35,6 +35,17 @@ class Settings(Section):
     serving: ServingSettings = ServingSettings()
     rollout: RolloutSettings = RolloutSettings()
     schedule: ScheduleSettings = ScheduleSettings()
+
+    @model_validator(mode="after")
+    def _objectives_fit(self) -> "Settings":
+        for name in {"score", "relevance"} & set(self.objectives):
+            raise ValueError(f"objectives.{name}: that name is taken; map the column to another")
+        primary = self.ranker.primary
+        if primary is not None and (
+            primary not in self.objectives or self.objectives[primary].negative
+        ):
+            raise ValueError(f"ranker.primary: {primary!r} is not an objective to maximise")
+        return self
 
     def with_overrides(self, overrides: Sequence[str]) -> "Settings":
         """Applies `KEY=VALUE` strings, where a key is dotted and a value is YAML."""

@@ -2,12 +2,28 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from watchnext.core.settings.section import Section
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 SourceName = Literal["network", "trending", "cowatch", "factors", "topic", "channel", "fresh"]
+QUOTAS: dict[SourceName, int] = {
+    "network": 70,
+    "trending": 80,
+    "cowatch": 60,
+    "factors": 60,
+    "topic": 30,
+    "channel": 20,
+    "fresh": 10,
+}
 
 
 class FeatureSettings(Section):
@@ -30,6 +46,8 @@ class NetworkSettings(Section):
         "content",
     ]
     """Feature groups beside the watch history."""
+    encoder: Literal["mean", "attention"] = "mean"
+    """How watches become one vector. Attention knows their order and how long ago each was."""
     watches: PositiveInt = 50
     """How many of the latest watches are pooled."""
     examples_per_user: PositiveInt = 300
@@ -41,21 +59,18 @@ class NetworkSettings(Section):
 
 
 class RetrievalSettings(Section):
-    sources: dict[SourceName, NonNegativeInt] = {
-        "network": 70,
-        "trending": 80,
-        "cowatch": 60,
-        "factors": 60,
-        "topic": 30,
-        "channel": 20,
-        "fresh": 10,
-    }
+    sources: dict[SourceName, NonNegativeInt] = QUOTAS
     """How many videos each source nominates. 0 turns a source off."""
     network: NetworkSettings = NetworkSettings()
     exact_below: PositiveInt = 20_000
     """Catalogues under this size are searched exactly, larger ones approximately."""
     vocabulary: PositiveInt = 200_000
     """How many of the most active ids in each id space get an embedding, in both stages."""
+
+    @field_validator("sources")
+    @classmethod
+    def _others_keep_their_default(cls, given: dict[SourceName, int]) -> dict[SourceName, int]:
+        return QUOTAS | given
 
 
 class RankerSettings(Section):
