@@ -4,10 +4,10 @@ Each peer's settings, its number of epochs, and whether it learns from liked eve
 are chosen per log on the window that ends at the first cut-off. It is then refitted at each
 cut-off. Users for whom it has no list get the popular items of the best validated window.
 
-The budget is about 30 minutes of one core in all. A neural peer has 64 dimensions, learns from
+The budget is about 45 minutes of one core in all. A neural peer has 64 dimensions, learns from
 liked events, and stops after PATIENCE epochs without gain or SEARCH_SECONDS of training, so a
-wider search could do better. Results are cached in benchmarks/out/peers/lists; delete a file there
-to rerun it.
+wider search could do better. EASE sees the 3,000 most frequent items. Results are cached in
+benchmarks/out/peers/lists; delete a file there to rerun it.
 """
 
 import json

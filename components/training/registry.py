@@ -60,6 +60,8 @@ class Registry:
                 model_config={"workspace": str(self.workspace.root)},
                 code_paths=[str(PACKAGE)],
                 pip_requirements=_requirements(),
+                # The model checks its own input, which may be a frame, a list or one row.
+                signature=False,
             )
             taken = {file.path for file in client.list_artifacts(run.id)}
             folder = f"model-{uuid.uuid4().hex[:8]}" if "model" in taken else "model"

@@ -29,9 +29,10 @@ DATABASE = Path(".watchnext/mlflow/mlflow.db")
 ECHO_MODEL = """
 from pathlib import Path
 import mlflow
+import pandas
 
 class Echo(mlflow.pyfunc.PythonModel):
-    def predict(self, context, model_input: list[str], params=None) -> list[str]:
+    def predict(self, context, model_input: pandas.DataFrame, params=None):
         weights = Path(context.artifacts["bundle"], "weights").read_text()
         return [weights, context.model_config["workspace"]]
 
