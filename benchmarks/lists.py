@@ -1,4 +1,4 @@
-"""The quality of lists: beside other libraries on public logs, and in the simulator's closed loop."""
+"""The quality of lists: beside other libraries on public logs, and in a simulated closed loop."""
 
 import copy
 import time

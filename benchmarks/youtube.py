@@ -205,7 +205,7 @@ def census() -> None:
 
 
 def _appeal(logger: str, treatment: str, seed: int) -> Metrics:
-    data, world = simulated(7, seed=seed, users=1_500, videos=100, uploads_per_day=2, ranker=logger)
+    data, world = simulated(7, seed=seed, users=1_000, videos=60, uploads_per_day=2, ranker=logger)
     data = data.set(seed, f"ranker.position={treatment}")
     log = data.log()
     model, timeline = fit_ranker(data, log)

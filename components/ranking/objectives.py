@@ -95,11 +95,14 @@ class Heads(nn.Module):
         """Shifts each logit until predicted and actual totals agree on these rows."""
         seen, regression = ~np.isnan(labels), self._are("regression").cpu().numpy()
         actual, scale = np.nansum(labels, axis=0, dtype=np.float64), self.scale.cpu().numpy()
+        binary = self._are("binary").cpu().numpy()
         for _ in range(6):
             predicted = (self.values(logits) * seen).sum(axis=0, dtype=np.float64)
             difference = (actual - predicted) / (seen.sum(axis=0) + 10) / scale
             # A few events of prior keep a rare objective from following noise.
             ratio = (abs(actual) + 3 * scale) / (abs(predicted) + 3 * scale)
+            misses = seen.sum(axis=0) + 3
+            ratio[binary] *= (misses - predicted)[binary] / (misses - actual)[binary]
             self.offset += torch.from_numpy(np.where(regression, difference, np.log(ratio))).to(
                 self.offset
             )

@@ -36,11 +36,12 @@ def feature_origin(workspace: Workspace) -> dict[str, Any]:
     """All that the stored features depend on."""
     lake, settings = Lake(workspace), workspace.settings
     objectives = {n: o.model_dump(exclude={"weight"}) for n, o in settings.objectives.items()}
+    chosen = (objectives, settings.features, settings.data.items, settings.data.users)
     return {
         "batches": [batch.number for batch in lake.batches()],
         "revision": lake.revision(),
         # Feast's registry holds absolute paths, so a moved workspace must register its views again.
         "place": hashlib.sha256(bytes(workspace.root)).hexdigest(),
         "cursor": lake.cursor(),
-        "settings": hashlib.sha256(repr((objectives, settings.features)).encode()).hexdigest(),
+        "settings": hashlib.sha256(repr(chosen).encode()).hexdigest(),
     }

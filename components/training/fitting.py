@@ -22,7 +22,8 @@ from watchnext.features.log import Log
 # Sources are refitted this often across the ranker's window, each time ranking what comes next.
 FOLDS = 3
 WARM_UP_STEPS, CALIBRATION_ROWS = 500, 5_000
-MAIN, ADVANCE = 0.5, 0.25
+# The ranker's learning rate after its warm-up, and on later events, as shares of the first.
+MAIN, ADVANCE = 0.5, 0.1
 LIST_QUERIES = 15_000
 RANKER_EXAMPLES, CHECK_EXAMPLES = 3_000_000, 50_000
 

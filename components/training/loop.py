@@ -15,8 +15,8 @@ from watchnext.core.progress import track
 from watchnext.core.settings.models import TrainingSettings
 from watchnext.features.ids import Array
 
-# Training stops after this many passes with no gain, or at once when the loss has clearly risen.
-PATIENCE, MIN_GAIN, CLEAR_RISE = 2, 0.9995, 1.003
+# Training stops after this many passes and steps with no gain, or once the loss has clearly risen.
+PATIENCE, PATIENCE_STEPS, MIN_GAIN, CLEAR_RISE = 2, 200, 0.9995, 1.003
 Losses = dict[str, Tensor]
 
 
@@ -62,6 +62,7 @@ def fit(task: Task, epochs: int, rate: float, validation: Array | None = None) -
     dense = list(model.parameters())
     optimizer = torch.optim.AdamW(dense, rate, weight_decay=task.weight_decay, fused=True)
     best, best_state = math.inf, None
+    patience = max(PATIENCE, PATIENCE_STEPS * task.batch_size / max(len(task.examples()), 1))
     for epoch in range(1, epochs + 1):
         for name, loss in _epoch(task, optimizer, f"{task.name}, pass {epoch}").items():
             result.curves.setdefault(f"{task.name}.train.{name}", []).append(loss)
@@ -72,7 +73,7 @@ def fit(task: Task, epochs: int, rate: float, validation: Array | None = None) -
         if loss < best * MIN_GAIN:
             best, result.epochs = loss, epoch
             best_state = {name: value.clone() for name, value in model.state_dict().items()}
-        elif epoch - result.epochs >= PATIENCE or loss > CLEAR_RISE * best:
+        elif epoch - result.epochs >= patience or loss > CLEAR_RISE * best:
             break
     if best_state is not None:
         model.load_state_dict(best_state)

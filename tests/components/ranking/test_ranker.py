@@ -20,7 +20,7 @@ def test_a_video_that_training_never_saw_is_ranked_by_who_has_watched_it_since()
     "overrides",
     [
         ["ranker.formulation=item", "ranker.pooling=attention", "ranker.powers=false"],
-        ["ranker.formulation=user", "ranker.cut=retrieve", "ranker.list_length=16"],
+        ["ranker.formulation=user", "ranker.cut=retrieve", "ranker.list_length=48"],
         ["ranker.formulation=user", "ranker.cut=cluster", "ranker.architecture=shared_bottom"],
     ],
 )
