@@ -6,8 +6,12 @@ PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-# Every benchmark that can be run. For one of them: make bench BENCHMARKS=NAME
-BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ benchmarks/*.py)))
+# Every benchmark that can be run: those on the public logs need WATCHNEXT_TEST_DATA.
+# For one of them: make bench BENCHMARKS=NAME
+RUNNABLE = $(shell grep -l __main__ benchmarks/*.py)
+ON_LOGS = $(shell grep -lE 'WATCHNEXT_TEST_DATA|benchmarks.splits' benchmarks/*.py)
+SKIPPED = $(if $(WATCHNEXT_TEST_DATA),,$(ON_LOGS))
+BENCHMARKS ?= $(basename $(notdir $(filter-out $(SKIPPED),$(RUNNABLE))))
 
 .PHONY: help install demo test lint wheel-check bench peers
 .NOTPARALLEL:
@@ -32,7 +36,7 @@ lint: $(VENV)/.installed-dev ## Check style, types and layers
 wheel-check: $(VENV)/.installed-dev ## Train and recommend from a built wheel, outside the checkout
 	bash .ci/check-install $(BIN)/python
 
-bench: $(VENV)/.installed-dev $(PEERS)/.installed ## Run the benchmarks
+bench: $(VENV)/.installed-dev $(if $(WATCHNEXT_TEST_DATA),peers,$(PEERS)/.installed) ## Run the benchmarks
 	@for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # The peers' budgets are in seconds of one core.
