@@ -5,6 +5,7 @@ import socket
 import tempfile
 from collections.abc import Callable
 from ipaddress import ip_address
+from typing import Any
 
 from watchnext.core.errors import SettingsError, WatchnextError
 from watchnext.core.workspace import Workspace
@@ -36,6 +37,6 @@ def serve(
         os.environ["WATCHNEXT_WORKERS"] = str(workers)
         from watchnext.deploy.service import Watchnext
 
-        Watchnext.working_dir = scratch
-        Watchnext._import_str = "watchnext.deploy.service:Watchnext"
-        Watchnext.serve_http(host=str(address), port=port)
+        service: Any = Watchnext
+        service.working_dir, service._import_str = scratch, "watchnext.deploy.service:Watchnext"
+        service.serve_http(host=str(address), port=port)

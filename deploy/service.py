@@ -24,7 +24,7 @@ SWITCH_SECONDS = 0.0002
 _worker: "Worker | None" = None
 
 
-class Guarded(bentoml.Service[Any]):
+class Guarded(bentoml.Service[Any]):  # type: ignore[misc]
     def to_asgi(self, is_main: bool = True) -> Any:
         """Runs in each worker, before it takes its first connection."""
         global _worker
@@ -56,13 +56,13 @@ class Guarded(bentoml.Service[Any]):
 class Watchnext:
     """Video and feed recommendations."""
 
-    @bentoml.on_deployment
-    def check() -> None:  # type: ignore[misc]
+    @bentoml.on_deployment  # type: ignore[untyped-decorator]
+    def check() -> None:
         """In the supervisor, so that bad settings stop it and do not restart workers for ever."""
         Guard(os.environ)
         Home.find()
 
-    @bentoml.on_shutdown
+    @bentoml.on_shutdown  # type: ignore[untyped-decorator]
     def close(self) -> None:
         if _worker:
             _worker.close()

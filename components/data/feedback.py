@@ -100,10 +100,10 @@ def pending_events(workspace: Workspace, cursor: Cursor) -> tuple[pl.DataFrame, 
     named, loose = found.drop_nulls(c.REQUEST), found.filter(pl.col(c.REQUEST).is_null())
     found = pl.concat([merge_events(named, feedback_in(named.columns)), loose], how="diagonal")
     lake = Lake(workspace)
-    if c.CLICK not in (*settings.objectives, *lake.columns(lake.batches())):
-        # In a log of watches alone, a click column must not appear until there is a miss.
-        if (found[c.CLICK] > 0).all():
-            found = found.drop(c.CLICK, c.happened_at(c.CLICK))
+    # In a log of watches alone, a click column must not appear until there is a miss.
+    clickless = c.CLICK not in (*settings.objectives, *lake.columns(lake.batches()))
+    if clickless and (found[c.CLICK] > 0).all():
+        found = found.drop(c.CLICK, c.happened_at(c.CLICK))
     moved = replace(
         cursor,
         **{n: max(getattr(ends, n), getattr(cursor, n)) for n in ("events", "signals", "items")},

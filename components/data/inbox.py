@@ -103,7 +103,8 @@ class Inbox(Journal):
             now, erased = wall_clock(), self._tombstones.erased([row[c.USER] for row in rows])
             sql = "SELECT body, timestamp, received FROM events WHERE user_id = ? AND item_id = ?"
             known: dict[tuple[str, str], dict[str, int]] = {}
-            earlier, added = [], []
+            earlier: list[tuple[str, int]] = []
+            added: list[tuple[int, str, str, int, str]] = []
             for row in rows:
                 pair = row[c.USER], row.get(c.ITEM, "")
                 if pair not in known:

@@ -4,8 +4,10 @@ Counts, engaged users, attributes and availability change in place. The sources'
 indexes follow when the binding is rebuilt, which the caller does away from requests.
 """
 
+import logging
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -14,6 +16,7 @@ import orjson
 import polars as pl
 
 from watchnext.components.data.inbox import RECEIVED, Cursor, Inbox
+from watchnext.components.data.journal import JournalError
 from watchnext.components.recommender import overlay
 from watchnext.components.recommender.asks import Conditions
 from watchnext.components.recommender.filters import matching
@@ -25,7 +28,8 @@ from watchnext.features import signals as s
 from watchnext.features.attributes import Catalog
 from watchnext.features.clock import FOREVER
 from watchnext.features.ids import Array, Ids, Lists
-from watchnext.features.rows import ATTRIBUTE, items_from
+from watchnext.features.rows import ATTRIBUTE, Context, UserRow, items_from, queries_from
+from watchnext.features.state import Queries
 from watchnext.features.store import Snapshot
 
 # From this size a rebuild takes too long for an upload to wait for, so rows are kept spare.
@@ -62,6 +66,8 @@ class Binding:
         """`earlier`, a binding of the same snapshot, spares reading the inbox from the start."""
         started = time.thread_time()
         self.inbox, self.snapshot, self.layout = inbox, snapshot, snapshot.layout
+        self.rules = rules
+        self.quotas: dict[str, int] = dict(zip(model.sources, model.quotas.tolist(), strict=True))
         self.lock = threading.Lock()
         """Held by a request, and by a change in place."""
         self.ingested = Cursor.of(snapshot.origin.get("cursor"))
@@ -72,8 +78,11 @@ class Binding:
         """The first moment at which the log and the inbox are all in the past."""
         self._uploads: list[str] = earlier._uploads if earlier else []
         self.changed: pl.DataFrame = earlier.changed if earlier else snapshot.rows.clear()
-        if news := self._news():
-            self._remember(*news)
+        try:
+            if news := self._news():
+                self._remember(*news)
+        except JournalError as error:
+            logging.getLogger(__name__).warning("Live events and items are left out. %s", error)
 
         rows = snapshot.rows
         if len(self.changed):
@@ -115,14 +124,21 @@ class Binding:
         self._stale = True
         return True
 
-    def withdraw(self) -> None:
-        """Closes the videos marked unavailable since the last catch-up. Hold the lock."""
-        if self.inbox and (names := self.inbox.withdrawn(self.applied.items)):
-            index = self.ids.index(names)
-            items = self.funnel.items
-            items.open_from[index[index >= 0]] = items.catalog.open_from[index[index >= 0]] = (
-                FOREVER
-            )
+    def withdraw(self) -> bool:
+        """Closes the videos marked unavailable since the last catch-up, and says if it could."""
+        try:
+            names = self.inbox.withdrawn(self.applied.items) if self.inbox else []
+        except JournalError:
+            return False
+        if names:
+            index, items = self.ids.index(names), self.funnel.items
+            index = index[index >= 0]
+            items.open_from[index] = items.catalog.open_from[index] = FOREVER
+        return True
+
+    def queries(self, rows: Sequence[UserRow], contexts: Sequence[Context]) -> Queries:
+        limit = self.funnel.model.settings.features.history_length
+        return queries_from(rows, contexts, self.ids, self.layout, limit)
 
     def allowed(self, conditions: Conditions | None) -> Array | None:
         if not conditions:

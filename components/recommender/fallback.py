@@ -25,10 +25,12 @@ def trending_model() -> Model:
         embedding_width=0,
         devices=[],
         positions=False,
+        impressions=1,
         users=1,
         items=1,
     )
-    settings = Settings.model_validate({"retrieval": {"sources": {TRENDING: 100}}})
+    sources = dict.fromkeys(Settings().retrieval.sources, 0) | {TRENDING: 100}
+    settings = Settings.model_validate({"retrieval": {"sources": sources}})
     model = Model(settings, Facts(shape=shape))
     for parameter in model.relevance.tower.parameters():
         torch.nn.init.zeros_(parameter)

@@ -33,7 +33,9 @@ def matching(conditions: Mapping[str, Any], schema: pl.Schema) -> pl.Expr:
 
 
 def _typed(name: str, given: list[Any], column: pl.DataType) -> pl.Series:
-    text = pl.Series(name, [str(v).lower() if isinstance(v, bool) else str(v) for v in given], str)
+    text = pl.Series(
+        name, [str(v).lower() if isinstance(v, bool) else str(v) for v in given], pl.String
+    )
     if not (column.is_numeric() or column.is_temporal()):
         return text
     kind: Kind = "number" if column.is_numeric() else "time"

@@ -34,7 +34,7 @@ class Scored:
     terms: Array  # [pairs, objectives + 1]: the logs of the score's factors, relevance last
     score: Array
 
-    def take(self, pairs: Array) -> "Scored":
+    def take(self, pairs: Array | slice) -> "Scored":
         return Scored(
             self.pool.take(pairs), self.predictions[pairs], self.terms[pairs], self.score[pairs]
         )

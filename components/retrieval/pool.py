@@ -25,7 +25,7 @@ class Pool:
     def __len__(self) -> int:
         return len(self.item)
 
-    def take(self, pairs: Array) -> "Pool":
+    def take(self, pairs: Array | slice) -> "Pool":
         return Pool(self.query[pairs], self.item[pairs], self.rank[pairs], self.strength[pairs])
 
 
