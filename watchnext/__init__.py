@@ -18,6 +18,8 @@ for _name, _value in {
     "MLFLOW_MODEL_CATALOG_URI": "",
     "BENTOML_DO_NOT_TRACK": "True",
     "GX_ANALYTICS_ENABLED": "false",
+    # torch's and FAISS's idle threads would otherwise spin, which on a busy machine stalls both.
+    "OMP_WAIT_POLICY": "PASSIVE",
 }.items():
     os.environ.setdefault(_name, _value)
 
