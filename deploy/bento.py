@@ -20,7 +20,9 @@ from watchnext.core.errors import WatchnextError
 from watchnext.core.workspace import Workspace
 from watchnext.deploy.home import BUNDLE, LABEL, Label
 
-NAME: Final = "watchnext"
+PACKAGE: Final = "watchnext"
+# BentoML first tries a tag as `module:name`, which must not import the installed package.
+NAME: Final = "watchnext-service"
 KEPT: Final = 3
 SERVED_SETTINGS: Final = {"objectives", "features", "serving"}
 _README: Final = """\
@@ -66,6 +68,7 @@ def _build(workspace: Workspace, bundle: Bundle, version: str, tag: str, owner: 
     from watchnext.deploy.routes import routes
 
     options: dict[str, Any] = {
+        "name": NAME,
         "service": "watchnext.deploy.service:Watchnext",
         "labels": {"workspace": owner, "model_version": version},
         "description": _README.format(version=version, tag=tag),
@@ -80,14 +83,14 @@ def _build(workspace: Workspace, bundle: Bundle, version: str, tag: str, owner: 
             enabled_features=["no_image"],
         )
     source, package = Path(created.path) / "src", Path(watchnext.__file__).parent
-    shutil.copytree(package, source / NAME, ignore=shutil.ignore_patterns("*.pyc", ".*"))
+    shutil.copytree(package, source / PACKAGE, ignore=shutil.ignore_patterns("*.pyc", ".*"))
     shutil.copytree(bundle.folder, source / BUNDLE)
     settings = workspace.settings.model_dump(include=SERVED_SETTINGS)
     label = Label(version=version, workspace=workspace.root, settings=settings)  # type: ignore[arg-type]
     (source / LABEL).write_text(label.model_dump_json(indent=1), encoding="utf-8")
     described = yaml.safe_dump(specification(routes(workspace.settings)))
     (Path(created.path) / "apis" / "openapi.yaml").write_text(described, encoding="utf-8")
-    saved = Path(created.save().path) / "src" / NAME
+    saved = Path(created.save().path) / "src" / PACKAGE
     # Numba keeps its compiled kernels only while their source files keep their times.
     for file in saved.rglob("*.py"):
         shutil.copystat(package / file.relative_to(saved), file)
@@ -95,7 +98,7 @@ def _build(workspace: Workspace, bundle: Bundle, version: str, tag: str, owner: 
 
 def _requirements() -> list[str]:
     """watchnext's dependencies, at the versions installed here."""
-    wanted = [Requirement(line) for line in metadata.requires(NAME) or ()]
+    wanted = [Requirement(line) for line in metadata.requires(PACKAGE) or ()]
     for each in (needed := [each for each in wanted if each.marker is None]):
         # A local version, such as +cpu, is not on the package index.
         each.specifier = SpecifierSet(f"=={metadata.version(each.name).partition('+')[0]}")
