@@ -164,5 +164,5 @@ def _tracker(study: str) -> Tracker:
     folder = FOLDER / "experiments" / study
     folder.mkdir(parents=True, exist_ok=True)
     store = {"tracking_uri": f"sqlite:///{FOLDER / 'mlflow.db'}", "experiment": study}
-    (folder / "mlflow.yaml").write_text(json.dumps(store))
+    (folder / "mlflow.yaml").write_text(json.dumps(store | {"registered_model": study}))
     return Tracker(Workspace(folder, Settings()))

@@ -10,14 +10,13 @@ import numpy as np
 import polars as pl
 from matplotlib.figure import Figure
 
+from benchmarks import study
 from benchmarks.study import (
     FOLDER,
-    SEEDS,
     Data,
     Metrics,
     fit_ranker,
     main,
-    measure,
     predict,
     real,
     simulated,
@@ -37,6 +36,8 @@ from watchnext.features.log import Log
 from watchnext.features.rows import item_rows
 from watchnext.features.store import Snapshot
 
+SEEDS = (0, 1)
+measure = partial(study.measure, seeds=SEEDS)
 FORMULATIONS = ("item", "user", "hybrid")
 LOGS = {
     "MovieLens": "ml-latest-small",
@@ -122,7 +123,7 @@ def lists() -> None:
 
     def variant(name: str, *overrides: str) -> pl.DataFrame:
         def fit(seed: int) -> Metrics:
-            data = simulated(10, seed=seed, users=600, videos=200, uploads_per_day=10, **GROUPS)[0]
+            data = simulated(10, seed=seed, users=400, videos=150, uploads_per_day=5, **GROUPS)[0]
             return _held_out(
                 data.only("click").set(
                     seed, "ranker.formulation=user", "ranker.list_length=16", *overrides

@@ -28,7 +28,7 @@ from watchnext.components.ranking.examples import Examples
 from watchnext.components.training import fitting, loop
 from watchnext.components.training.timeline import Timeline
 
-DAYS, USERS = 10, 600
+DAYS, USERS = 8, 500
 
 
 def _world(seed: int) -> Data:
@@ -174,26 +174,20 @@ def _shared_bottom(data: Data) -> Data:
 
 
 def experts() -> None:
-    results, gates = [], []
-    for name, source in (("KuaiRand", lambda _: real("kuairand-pure")), ("simulated", _world)):
-        run = partial(measure, "experts")
-        mmoe = run(f"{name}, MMoE", lambda s, d=source: _objectives(d(s).set(s)))
-        results += [
-            mmoe,
-            run(
-                f"{name}, shared bottom",
-                lambda s, d=source: _objectives(_shared_bottom(d(s).set(s))),
-            ),
-        ]
-        gates += [
-            mmoe,
-            run(
-                f"{name}, MMoE, no gate dropout",
-                lambda s, d=source: _objectives(d(s).set(s, "ranker.gate_dropout=0")),
-            ),
-        ]
+    def variant(name: str, data) -> pl.DataFrame:
+        return measure("experts", name, lambda seed: _objectives(data(seed)))
+
+    results = [
+        variant("simulated, MMoE", lambda s: _world(s).set(s)),
+        variant("simulated, shared bottom", lambda s: _shared_bottom(_world(s).set(s))),
+        variant("KuaiRand, MMoE", lambda s: real("kuairand-pure").set(s)),
+        variant("KuaiRand, shared bottom", lambda s: _shared_bottom(real("kuairand-pure").set(s))),
+    ]
     table("MMoE against a shared bottom", results, "click.auc", "like.auc", "watch_seconds.rmse")
-    table("Gate collapse", gates, "largest gate", "collapsed", digits=2)
+    plain = variant(
+        "simulated, no gate dropout", lambda s: _world(s).set(s, "ranker.gate_dropout=0")
+    )
+    table("Gate collapse", [results[0], plain, results[2]], "largest gate", "collapsed", digits=2)
 
 
 def census() -> None:
@@ -205,14 +199,15 @@ def census() -> None:
 
 
 def _appeal(logger: str, treatment: str, seed: int) -> Metrics:
-    data, world = simulated(7, seed=seed, users=1_000, videos=60, uploads_per_day=2, ranker=logger)
+    users = 1_000 if logger == "skewed" else 400
+    data, world = simulated(7, seed=seed, users=users, videos=60, uploads_per_day=2, ranker=logger)
     data = data.set(seed, f"ranker.position={treatment}")
     log = data.log()
     model, timeline = fit_ranker(data, log)
     Window(log, timeline.gate, log.end).predictions(model, found := Evaluation())
     fitting.advance_ranker(model, log, timeline.gate, log.end)
-    users = data.events["user_id"].unique().sort().sample(150, seed=seed).to_frame()
-    pairs = users.join(data.items.select("item_id").unique().sort("item_id"), how="cross")
+    sample = data.events["user_id"].unique().sort().sample(150, seed=seed).to_frame()
+    pairs = sample.join(data.items.select("item_id").unique().sort("item_id"), how="cross")
     both = world.truth(pairs).hstack(predict(model, log, pairs).select(predicted="click"))
     videos = both.group_by("item_id").agg(pl.col("appeal", "predicted").mean())
     watch = pl.DataFrame(

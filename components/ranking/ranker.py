@@ -83,7 +83,10 @@ class Ranker(nn.Module):
         # The first layer has one more output for each objective, which goes straight to its logit.
         self.outputs = [sizes[0], tasks]
         first = sum(self.outputs)
-        self.query_layer = nn.Linear(per * len(shape.query_features) + 6 * width, first)
+        # Time since the user's last event cannot reorder a list, and it throws calibration off
+        # whenever features are older than the request. Only the relevance head takes it.
+        self.steady = [k for k, n in enumerate(shape.query_features) if not n.endswith("_recency")]
+        self.query_layer = nn.Linear(per * len(self.steady) + 6 * width, first)
         self.item_layer = nn.Linear(per * len(shape.item_features) + 3 * width, first, False)
         self.pair_layer = nn.Linear(per * len(shape.pair_features) + 6 * width, first, False)
         for layer in (self.query_layer, self.item_layer, self.pair_layer):
@@ -133,7 +136,9 @@ class Ranker(nn.Module):
         vectors = [self.item(lists) for lists in (*self._videos(queries), queries.context_item)]
         vectors.append(self.user(queries.user))
         traits = [self.content.trait(queries.traits), self.content.trait(context)]
-        hidden = self.query_layer(torch.cat([self._expand(dense), *vectors, *traits], dim=1))
+        hidden = self.query_layer(
+            torch.cat([self._expand(dense[:, self.steady]), *vectors, *traits], dim=1)
+        )
         return Side(hidden, vectors)
 
     def item_side(self, items: Items, dense: Tensor) -> Side:

@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import pytest
 
 from watchnext.core.errors import SettingsError
@@ -23,3 +26,11 @@ def test_bad_settings_name_the_file_and_the_key(tmp_path, text, message):
 def test_an_override_changes_one_key_and_keeps_its_neighbours():
     sources = Settings().with_overrides(["retrieval.sources.fresh=0"]).retrieval.sources
     assert sources == Settings().retrieval.sources | {"fresh": 0}
+
+
+def test_the_settings_reference_is_what_the_code_says():
+    docs = Path(__file__).parents[2] / "docs"
+    page = runpy.run_path(str(docs / "reference.py"))["page"]()
+    assert (docs / "settings.md").read_text("utf-8") == page, (
+        "python docs/reference.py > docs/settings.md"
+    )

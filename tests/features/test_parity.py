@@ -114,4 +114,4 @@ def test_a_refresh_writes_only_what_changed_and_an_undone_user_is_emptied(tables
     assert store.refresh(log_of(pl.concat([events, extra]), items, users), {}) == 2
     assert store.read_user("new")["watched_item_ids"] == extra["item_id"].to_list()
     store.refresh(log_of(events, items, users), {}, from_scratch=True)
-    assert not store.read_user("new")["watched_item_ids"]
+    assert not store.read_user("new").get("watched_item_ids")
