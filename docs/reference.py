@@ -11,8 +11,8 @@ from watchnext.core.settings.section import Section
 
 HEAD = """# Settings
 
-Every key of `watchnext.yaml`. An unknown key is an error. `--set KEY=VALUE` takes a dotted key and a
-YAML value. This page is written by `python docs/reference.py > docs/settings.md`.
+Every key of `watchnext.yaml`. An unknown key is an error. `--set KEY=VALUE` takes a dotted key and
+a YAML value. This page is written by `python docs/reference.py > docs/settings.md`.
 """
 
 

@@ -132,7 +132,8 @@ class Catalog(Attributes):
             given = lengths == vectors.shape[1]
             flat = self.frame[c.EMBEDDING].filter(given).explode().to_numpy()
             vectors[given] = np.nan_to_num(flat.reshape(-1, vectors.shape[1]))
-        return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return vectors
 
 
 @njit(cache=True)

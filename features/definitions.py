@@ -104,8 +104,8 @@ def pair_features(queries: Queries, catalog: Catalog, query: Array, item: Array)
         past = affinity(history.value, history.time, start, end, *asked)
         parts.append(Features(_affinity_names(name), past))
         if has_context and name != "item":
-            window = (context.start[:, None].copy(), context.end[:, None].copy())
-            match = affinity(context.values, None, *window, *asked)
+            first, stop = context.start[:, None].copy(), context.end[:, None].copy()
+            match = affinity(context.values, None, first, stop, *asked)
             parts.append(Features((f"context_{name}_match",), match[:, :1]))
     return Features.join(*parts) if parts else Features((), np.empty((len(query), 0), "f4"))
 

@@ -39,7 +39,7 @@ def expected_clicks(rows: pl.DataFrame, item: Array) -> Array:
         )
         for _ in range(ROUNDS):
             offered = np.bincount(where, appeal[what], len(parent))
-            offered *= len(click) / max(offered.sum(), 1e-9)
+            offered = offered * (len(click) / max(offered.sum(), 1e-9))
             general = (np.bincount(parent, by_slot) + 1) / (np.bincount(parent, offered) + 1 / mean)
             rate = (by_slot + SLOT_PRIOR) / (offered + SLOT_PRIOR / general[parent])
             appeal = (by_video + VIDEO_PRIOR) / (

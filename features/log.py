@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -107,7 +108,7 @@ class Log:
 
     def queries_at(self, rows: Array) -> Queries:
         """The requests that led to these impressions."""
-        context = {name: lists.take(rows) for name, lists in self._contexts.items()}
+        context: dict[str, Any] = {name: lists.take(rows) for name, lists in self._contexts.items()}
         return replace(self.queries(self.user[rows], self.page_time[rows]), **context)
 
     @cached_property
@@ -181,7 +182,7 @@ class Log:
         return ticks, _decay(np.array([0, len(ticks)]), ticks, DECAY_RATES)
 
 
-def contexts(frame: pl.DataFrame, items: Ids) -> dict[str, Lists]:
+def contexts(frame: pl.DataFrame, items: Ids) -> dict[str, Any]:
     """The fields of `Queries` that these rows' context columns fill."""
     found = {}
     if named := [pl.lit(f"{name}=") + pl.col(name) for name in c.CONTEXT if name in frame.columns]:

@@ -60,7 +60,9 @@ class Snapshot:
     @classmethod
     def parse(cls, content: bytes) -> "Snapshot":
         notes = json.loads(pl.read_parquet_metadata(content)["watchnext"])
-        layout = {k: tuple(v) if isinstance(v, list) else v for k, v in notes["layout"].items()}
+        layout: Any = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in notes["layout"].items()
+        }
         return cls(pl.read_parquet(content), Layout(**layout), notes["origin"])
 
     def without_users(self) -> "Snapshot":

@@ -65,5 +65,5 @@ def release(workspace: str, version: str) -> releases.Outcome:
 
 def _end(result: Result) -> Result:
     # Prefect takes a returned state for the run's own, and hands its data to the caller.
-    state = Completed(name=result.outcome.title(), message=result.message, data=result)
+    state: object = Completed(name=result.outcome.title(), message=result.message, data=result)
     return cast(Result, state)

@@ -71,7 +71,7 @@ def watchers(log: Log, rows: Array, time: int, returning: bool, most: int) -> Ar
 
 def watches(log: Log, start: int, end: int) -> Array:
     rows = log.between(start, end)
-    return rows[log.watched[rows]]
+    return np.compress(log.watched[rows], rows)
 
 
 def _first_watches(log: Log, queries: Queries, query: Array, rows: Array) -> Replay:
@@ -82,4 +82,5 @@ def _first_watches(log: Log, queries: Queries, query: Array, rows: Array) -> Rep
 
 
 def _pairs(left: Array, right: Array) -> Array:
-    return (left.astype(np.int64) << 32) | right
+    pairs: Array = (left.astype(np.int64) << 32) | right
+    return pairs

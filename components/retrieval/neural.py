@@ -72,7 +72,7 @@ class Neural(Source):
             vectors = network.item_vectors(log.catalog, item, log.catalog.rows(item, time))
             corrections = tensor(log_q[log.item[rows]]), tensor(log_q[drawn])
             hit = tensor(log.item[rows][:, None] == drawn)
-            targets, negatives = vectors.split([len(rows), len(drawn)])
+            targets, negatives = torch.split(vectors, [len(rows), len(drawn)])
             return {"next_watch": sampled_softmax(users, targets, negatives, corrections, hit)}
 
         size = min(loop.batch_size_for(len(watches), training) * 2, 1024)

@@ -23,7 +23,8 @@ class Graph:
     def spread(self, seeds: Nominations, depth: Array) -> Nominations:
         links = (self.target, self.strength, self.start, self.end)
         found = Nominations.empty(depth)
-        _spread(*vars(seeds).values(), *links, *vars(found).values())
+        asked = (seeds.item, seeds.strength, seeds.start, seeds.end)
+        _spread(*asked, *links, found.item, found.strength, found.start, found.end)
         return found
 
 

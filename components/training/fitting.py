@@ -21,7 +21,7 @@ from watchnext.features.log import Log
 
 # Sources are refitted this often across the ranker's window, each time ranking what comes next.
 FOLDS = 3
-WARM_UP_STEPS, CALIBRATION_ROWS = 500, 5_000
+WARM_UP_STEPS, CALIBRATION_ROWS = 500, 20_000
 # The ranker's learning rate after its warm-up, and on later events, as shares of the first.
 MAIN, ADVANCE = 0.5, 0.1
 LIST_QUERIES = 15_000
@@ -122,7 +122,7 @@ def advance_ranker(model: Model, log: Log, start: int, until: int) -> dict[str, 
     )
     with loop.on_device(ranker, training):
         result = loop.fit(task, 1, training.learning_rate * ADVANCE)
-    latest = loop.sample(every, 4 * CALIBRATION_ROWS)
+    latest = loop.sample(every, CALIBRATION_ROWS)
     ranker.heads.calibrate(examples.logits(latest), examples.labels[latest])
     return result.curves
 

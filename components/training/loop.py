@@ -128,7 +128,7 @@ def sample(rows: Array, most: int) -> Array:
     """A random subset, in its original order."""
     if len(rows) <= most:
         return rows
-    return rows[np.sort(torch.randperm(len(rows))[:most].numpy())]
+    return np.take(rows, np.sort(torch.randperm(len(rows))[:most].numpy()))
 
 
 def capped(owner: Array, most: int) -> Array:

@@ -32,7 +32,7 @@ class Quantiles(nn.Module):
     @staticmethod
     def informative(features: Features) -> list[str]:
         """The features that vary, less those that only repeat another."""
-        sample, names = _sample(features), {}
+        sample, names = _sample(features), dict[bytes, str]()
         for name, column in zip(features.names, np.nan_to_num(sample.T, nan=-1e30), strict=True):
             if len(column) and column.min() < column.max():
                 names.setdefault(column.tobytes(), name)

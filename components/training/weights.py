@@ -36,7 +36,7 @@ def gains(log: Log, rows: Array, model: Model) -> Array:
     objectives, primary = model.settings.objectives, model.settings.ranker.primary
     if primary is not None:
         values = np.nan_to_num(labels(log, rows, {primary: objectives[primary]})[:, 0])
-        return np.maximum(values, 0)
+        return np.clip(values, 0, None).astype(np.float32)
     worth = satisfied(log, rows).astype(np.float32)
     if c.WATCH_SECONDS in objectives and c.WATCH_SECONDS in log.rows.columns:
         seconds = log.rows[c.WATCH_SECONDS].gather(rows)
