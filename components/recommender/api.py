@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from pydantic import ValidationError
 
 from watchnext.components.experiments.record import DeploymentRecord
@@ -30,6 +31,8 @@ from watchnext.features.rows import Context
 from watchnext.features.state import Queries
 from watchnext.features.store import Snapshot
 
+# The ranker's share of this many trending videos is worked out ahead of any request.
+PREPARED_ITEMS = 200_000
 log = logging.getLogger(__name__)
 
 
@@ -128,7 +131,7 @@ class Recommender:
         binding = calls.binding
         askers = [self.users.asker(ask, binding, now or binding.end) for ask in asks]
         calls.done("user")
-        with binding.lock:
+        with binding.lock, torch.inference_mode():
             current = binding.withdraw()
             answers = calls.answer(asks, askers)
         for answer, asker in zip(answers, askers, strict=True):
@@ -147,6 +150,7 @@ class Recommender:
         return Binding(self.model, self.settings.serving.rules, snapshot, self.users.inbox, earlier)
 
     def _warmed(self, binding: Binding) -> Binding:
+        binding.funnel.prepare(PREPARED_ITEMS)
         # An id that callers may not send can still be in the lake.
         names = binding.ids.names[:3]
         seen = RecommendAsk.model_construct(history=names, context_item_id=next(iter(names), None))

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 import orjson
@@ -35,9 +34,9 @@ from watchnext.features.store import Snapshot
 # From this size a rebuild takes too long for an upload to wait for, so rows are kept spare.
 LARGE_CATALOGUE = 20_000
 SPARE_ROWS = 5_000
-# Rebuilds for the sake of the sources take at most this share of a worker's time.
+# Rebuilds for the sake of the sources take about this share of a worker's time.
 REBUILD_SHARE = 0.01
-UPLOADS = 100
+UPLOADS, KEPT_FILTERS = 100, 32
 
 
 class SpareIds(Ids):
@@ -98,7 +97,7 @@ class Binding:
         self.funnel.announce(self.ids.index(self._uploads))
         self.embedding_width: int = self.funnel.items.catalog.embedding.shape[1]
         self._edited = pl.DataFrame()
-        self._allowed = lru_cache(32)(self._matching)
+        self._masks: dict[bytes, Array] = {}
         self._stale = False
         self._rebuild_at = time.monotonic() + (time.thread_time() - started) / REBUILD_SHARE
 
@@ -143,12 +142,17 @@ class Binding:
     def allowed(self, conditions: Conditions | None) -> Array | None:
         if not conditions:
             return None
-        return self._allowed(orjson.dumps(conditions, option=orjson.OPT_SORT_KEYS))
+        key = orjson.dumps(conditions, option=orjson.OPT_SORT_KEYS)
+        mask = self._masks.pop(key, None)
+        self._masks[key] = self._matching(conditions) if mask is None else mask
+        if len(self._masks) > KEPT_FILTERS:
+            del self._masks[next(iter(self._masks))]
+        return self._masks[key]
 
-    def _matching(self, conditions: bytes) -> Array:
+    def _matching(self, conditions: Conditions) -> Array:
         frame, edited = self.funnel.items.catalog.frame, self._edited
         schema = pl.Schema({**edited.schema, **frame.schema})
-        test = matching(orjson.loads(conditions), schema)
+        test = matching(conditions, schema)
 
         def passing(rows: pl.DataFrame) -> Array:
             rows = rows.match_to_schema(schema, missing_columns="insert")
@@ -207,7 +211,7 @@ class Binding:
         edited = edited.unique(c.ITEM, keep="first")
         schema = items.catalog.frame.schema
         self._edited = edited.cast({n: schema[n] for n in edited.columns if n in schema})
-        self._allowed.cache_clear()
+        self._masks.clear()
 
 
 def _patched(lists: Lists, index: Array, new: Lists) -> Lists:

@@ -106,6 +106,13 @@ class Funnel:
         self._dense[rows], self._popularity[rows] = dense, popularity
         self._keep(rows, self.model.ranker.item_side(items, dense))
 
+    @torch.no_grad()
+    def prepare(self, count: int) -> None:
+        """Fills the ranker's cache for the most trending videos."""
+        best = np.argsort(-self.trending)[:count]
+        for first in range(0, len(best), 10 * EXTRA_DEPTH):
+            self._item_side(best[first : first + 10 * EXTRA_DEPTH])
+
     def announce(self, uploads: Array) -> None:
         """Puts videos that came after the snapshot at the head of the fresh source."""
         if FRESH not in self.model.sources or not len(uploads):

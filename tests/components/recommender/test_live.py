@@ -1,6 +1,8 @@
 """The Python interface, with its rules, and the inbox laid over Feast's rows."""
 
+import gc
 import shutil
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -189,3 +191,16 @@ def test_a_workspace_with_no_data_serves_what_is_posted(workspace):
     watches = [("a", "rare"), ("a", "hit"), ("b", "hit")]
     Inbox(workspace).add_events([{"user_id": user, "item_id": item} for user, item in watches])
     assert (ids(model.recommend("c")), ids(model.recommend("b"))) == (["hit", "rare"], ["rare"])
+
+
+def test_a_replaced_model_is_freed_without_the_collector_which_the_service_freezes(trained):
+    model = Recommender.open(trained.root)
+    model.recommend("u1", filter={"tags": "gaming"})
+    parts = [model.binding, model.binding.funnel.items.catalog, model.model.ranker.item.weight]
+    references = list(map(weakref.ref, parts))
+    gc.disable()
+    try:
+        del model, parts
+        assert [reference() for reference in references] == [None] * 3
+    finally:
+        gc.enable()
