@@ -1,7 +1,6 @@
 """Calls that arrive together are done together, and past a limit they are turned away at once."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
@@ -10,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-QUIET_TURNS, LET_IN_SECONDS = 5, 0.02
+QUIET_TURNS = 8
 
 
 class Batcher(Generic[Job, Result]):
@@ -58,8 +57,8 @@ class Batcher(Generic[Job, Result]):
 
         The event loop accepts one connection a turn, and takes a few more to read from it.
         """
-        deadline, quiet = time.perf_counter() + LET_IN_SECONDS, 0
-        while quiet < QUIET_TURNS and time.perf_counter() < deadline:
+        enough, quiet = self._arrivals + 2 * self._max_waiting, 0
+        while quiet < QUIET_TURNS and self._arrivals < enough:
             before = self._arrivals
             await asyncio.sleep(0)
             quiet = quiet + 1 if self._arrivals == before else 0
