@@ -49,6 +49,9 @@ def health_checks(figures: dict[str, float], limits: GateSettings) -> list[Check
 
 def trending_checks(new: Evaluation, limits: GateSettings) -> Iterator[Check]:
     """Fails a model only when it is significantly worse than trending."""
+    # A false alarm here leaves a team with no model at all, and on a small log a few lucky hits
+    # decide the comparison. So this gate raises a tenth as many as the others.
+    limits = limits.model_copy(update={"confidence": 1 - (1 - limits.confidence) / 10})
     for name in LIST_METRICS:
         pair = new.metrics[name], new.metrics[f"source.trending.{name}"]
         yield _paired(f"{name} against trending", *pair, 0.0, limits)

@@ -17,7 +17,7 @@ from watchnext.features.log import Log
 
 USERS, LIST_LENGTH = 1_200, 10
 # The pull towards the starting weights, in watches of evidence.
-PRIOR = 4.0
+PRIOR = 10.0
 BOOSTS = (0.0, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
 
 
@@ -36,7 +36,7 @@ def gains(log: Log, rows: Array, model: Model) -> Array:
     objectives, primary = model.settings.objectives, model.settings.ranker.primary
     if primary is not None:
         values = np.nan_to_num(labels(log, rows, {primary: objectives[primary]})[:, 0])
-        return np.clip(values, 0, None).astype(np.float32)
+        return np.where(values > 0, values, 0)
     worth = satisfied(log, rows).astype(np.float32)
     if c.WATCH_SECONDS in objectives and c.WATCH_SECONDS in log.rows.columns:
         seconds = log.rows[c.WATCH_SECONDS].gather(rows)
