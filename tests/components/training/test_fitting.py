@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from watchnext.components.data.lake import Lake
+from watchnext.components.evaluation.offline import Window
 from watchnext.components.recommender.bundle import Bundle
 from watchnext.components.recommender.funnel import Funnel
 from watchnext.components.recommender.refresh import load_log
@@ -11,6 +12,7 @@ from watchnext.components.training import fitting
 from watchnext.components.training.timeline import Timeline
 from watchnext.components.training.warm_start import parent_model
 from watchnext.core.errors import DataError
+from watchnext.core.settings import Settings
 from watchnext.features.ids import keys_of
 from watchnext.features.log import Log
 
@@ -67,3 +69,19 @@ def test_windows_follow_one_another_and_a_tiny_log_is_refused(trained, longer):
     assert longer.time[0] < timeline.ranker < timeline.validation < timeline.gate < timeline.end
     with pytest.raises(DataError, match="fewer than 20 to train on"):
         Timeline.cut(Log(lake.events().head(30), lake.items(), lake.users(), trained.settings))
+
+
+def test_a_log_with_only_watches_and_no_catalogue_trains_and_beats_trending(trained):
+    lake, settings = Lake(trained), Settings().with_overrides(["retrieval.network.epochs=3"])
+    watches = lake.events().filter(click=1).select("user_id", "item_id", "timestamp")
+    log = Log(
+        watches,
+        lake.items().select("item_id", "valid_from").clear(),
+        lake.users().clear(),
+        settings,
+    )
+    timeline = Timeline.cut(log)
+    found = Window(log, timeline.gate, log.end).evaluate(
+        fitting.train(log, settings, timeline).model
+    )
+    assert found.metrics["ndcg_at_10"].value > found.metrics["source.trending.ndcg_at_10"].value
