@@ -4,7 +4,7 @@ from importlib import import_module
 
 from watchnext.cli.app import run
 
-for module in ("data", "training", "compare", "lists", "serve", "rollout", "simulate"):
+for module in ("demo", "data", "training", "compare", "lists", "serve", "rollout", "simulate"):
     import_module(f"watchnext.cli.{module}")
 
 if __name__ == "__main__":

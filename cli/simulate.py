@@ -35,7 +35,7 @@ def simulate(
     ] = None,
 ) -> None:
     """Write the logs of a simulated video platform, or send its users to a service."""
-    from watchnext.components.simulation import WorldSettings, files
+    from watchnext.components.simulation import World, WorldSettings, files
     from watchnext.core.settings import read_section
 
     given = {name: value for name, value in (("users", users), ("seed", seed)) if value is not None}
@@ -53,11 +53,12 @@ def simulate(
         )
         typer.echo("Next: watchnext rollout check, or watchnext run to train on them")
     elif resume:
-        log, (events, *_) = files.extend(output, days or 1)
+        log, (events, *_) = files.extend(files.load_world(output), output, days or 1)
         typer.echo(f"Added {len(log.events):,} events to {events}.\nNext: watchnext run")
     else:
         base = read_section(WorldSettings, settings) if settings else WorldSettings()
-        log, paths = files.create(output, base.model_copy(update=given), days or 14, format)
+        world = World(base.model_copy(update=given))
+        log, paths = files.create(world, output, days or 14, format)
         options = " ".join(f"--{path.stem} {shlex.quote(str(path))}" for path in paths)
         typer.echo(
             f"Wrote {len(log.events):,} events of {len(log.users):,} users and "

@@ -17,25 +17,21 @@ Format = Literal["parquet", "csv"]
 WORLD_FILE = "world.npz"
 
 
-def create(
-    folder: Path, settings: WorldSettings, days: float, format: Format
-) -> tuple[Log, list[Path]]:
+def create(world: World, folder: Path, days: float, format: Format) -> tuple[Log, list[Path]]:
     names = [WORLD_FILE, *(f"{table}.{format}" for table in ("events", "items", "users"))]
     if taken := next((name for name in names if (folder / name).exists()), None):
         raise SettingsError(
             f"{folder / taken} exists already. Name another --output, or add --resume to carry "
             "a simulated world on."
         )
-    world = World(settings)
     log = world.run(days)
     paths = write_log(log, folder, format)
     save_world(world, folder)
     return log, paths
 
 
-def extend(folder: Path, days: float) -> tuple[Log, list[Path]]:
+def extend(world: World, folder: Path, days: float) -> tuple[Log, list[Path]]:
     """Adds to the files, and gives the new events alone."""
-    world = load_world(folder)
     log = world.run(days)
     format: Format = "csv" if (folder / "events.csv").exists() else "parquet"
     path = folder / f"events.{format}"
@@ -45,11 +41,11 @@ def extend(folder: Path, days: float) -> tuple[Log, list[Path]]:
     return log, paths
 
 
-def write_log(log: Log, folder: Path, format: Format = "parquet", suffix: str = "") -> list[Path]:
+def write_log(log: Log, folder: Path, format: Format = "parquet") -> list[Path]:
     """Writes the events, items and users files, and gives their paths in that order."""
     if format == "csv" and c.EMBEDDING in log.items:
         raise SettingsError("CSV cannot hold content vectors. Use Parquet, or turn embeddings off.")
-    tables = {f"events{suffix}": log.events, "items": log.items, "users": log.users}
+    tables = {"events": log.events, "items": log.items, "users": log.users}
     for name, table in tables.items():
         with replacing(folder / f"{name}.{format}") as scratch:
             (pl.DataFrame.write_csv if format == "csv" else pl.DataFrame.write_parquet)(
