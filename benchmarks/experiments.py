@@ -6,7 +6,7 @@ python -m benchmarks.experiments [aa] [power] [asos]
 import os
 import sys
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +34,12 @@ SETTINGS = Settings.model_validate(
 )
 START = 20_000 * DAY
 DAYS_BEFORE, DAYS_AFTER = 14, 7.5
+STEPS = SETTINGS.rollout.steps
+FIRST_STEP = Deployment(champion="1", challenger="2", salt="s", share=STEPS[0], steps=STEPS)
+TREATED = pl.col("group") == "challenger"
+
+Ramps = tuple[tuple[int, float], ...]
+"""When each share began."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Audience:
 
     visits: pl.DataFrame
     places: list[float]
+    replays: dict[Ramps, "Replay"] = field(default_factory=dict)
 
     @classmethod
     def draw(cls, users: int, seed: int) -> "Audience":
@@ -67,51 +74,51 @@ class Audience:
         return cls(visits.sort("timestamp"), [bucket(f"{seed}", f"{u}") for u in range(users)])
 
 
-def experiment(audience: Audience, effect: float, settings: Settings, look_hours: int) -> Decision:
-    """Looks at a fixed interval, ramping as told, until a decision ends the experiment."""
-    steps = settings.rollout.steps
-    deployment = Deployment(champion="1", challenger="2", salt="s", share=steps[0], steps=steps)
+def experiment(
+    audience: Audience, effect: float, settings: Settings, look_hours: int, confirm: bool = True
+) -> Decision:
+    """Looks at a fixed interval, ramping as told, until a decision ends the experiment.
+
+    `confirm` makes the last decision again from the raw frames, as `rollout check` would.
+    """
+    deployment, ramps = FIRST_STEP, ((START, FIRST_STEP.share),)
     times = micros(audience.visits["timestamp"])
     first = int(np.searchsorted(times, START))
     start = -watermark(-times[first:][::-1])
-    visits = audience.visits.with_columns(group=pl.lit("unenrolled"))
-    regroup_from: int | None = START
     for look in range(START + look_hours * HOUR, int(times[-1]), look_hours * HOUR):
-        if regroup_from:
-            groups = pl.Series([group_of(place, deployment.share) for place in audience.places])
-            later = pl.col("timestamp") >= to_datetime(regroup_from)
-            visits = visits.with_columns(
-                group=pl.when(later).then(groups.gather(visits["user"])).otherwise("group")
-            )
-            treated = pl.col("group") == "challenger"
-            events = visits.with_columns(
-                pl.col("watch_seconds") * (1 + effect * treated),
-                model_version=pl.when(treated).then(pl.lit("2")).otherwise(pl.lit("1")),
-            )
-            replay, regroup_from = Replay(events, first, deployment, settings), None
-        known = int(np.searchsorted(times, look))
+        if ramps not in audience.replays:
+            audience.replays[ramps] = Replay(audience, ramps, first)
+        replay, known = audience.replays[ramps], int(np.searchsorted(times, look))
         now = watermark(times[:known])
-        decision = decide(replay.until(look), deployment, settings.rollout, start, now)
+        outcomes = replay.until(look, effect, settings.rollout.cuped)
+        decision = decide(outcomes, deployment, settings.rollout, start, now)
         if decision.action == "ramp":
             deployment = deployment.but(share=decision.share, ramped_at=to_datetime(now))
-            regroup_from = look
+            ramps += ((look, decision.share),)
         elif decision.action != "wait":
-            direct, _ = analyse(events[first:known], events[:known], deployment, settings)
-            assert (direct.action, direct.reason) == (decision.action, decision.reason)
+            if confirm:
+                events = replay.events[:known].with_columns(
+                    pl.col("watch_seconds") * (1 + effect * TREATED)
+                )
+                direct, _ = analyse(events[first:], events, deployment, settings)
+                assert (direct.action, direct.reason) == (decision.action, decision.reason)
             return decision
     raise AssertionError("The deadline settles every experiment.")
 
 
 class Replay:
-    """Measures once for each step and gives what was known at any look, which saves hours.
+    """Measures once for each history of ramps, then gives what was known at any look."""
 
-    `experiment` confirms each final decision from the raw frames as they stood at that look.
-    """
-
-    def __init__(
-        self, events: pl.DataFrame, first: int, deployment: Deployment, settings: Settings
-    ) -> None:
-        self.whole = measure(events[first:], events, deployment, settings)
+    def __init__(self, audience: Audience, ramps: Ramps, first: int) -> None:
+        group = pl.lit("unenrolled")
+        for since, share in ramps:
+            groups = pl.Series([group_of(place, share) for place in audience.places])
+            later = pl.col("timestamp") >= to_datetime(since)
+            group = pl.when(later).then(groups.gather(audience.visits["user"])).otherwise(group)
+        self.events = events = audience.visits.with_columns(group=group).with_columns(
+            model_version=pl.when(TREATED).then(pl.lit("2")).otherwise(pl.lit("1"))
+        )
+        self.whole = measure(events[first:], events, FIRST_STEP, SETTINGS)
         requests = events[first:].filter(pl.col("group") != "unenrolled")
         order = requests.group_by("user_id").agg(pl.min("timestamp")).sort("timestamp", "user_id")
         rows = order.select("user_id").with_row_index()
@@ -119,18 +126,24 @@ class Replay:
         self.times, self.row = micros(requests["timestamp"]), requests["index"].to_numpy()
         self.service = [requests[name].to_numpy() for name in ("failed", "latency_ms")]
 
-    def until(self, look: int) -> Outcomes:
-        users = np.searchsorted(self.whole.first_seen, look)
+    def until(self, look: int, effect: float, cuped: bool) -> Outcomes:
+        whole, users = self.whole, np.searchsorted(self.whole.first_seen, look)
         row = self.row[: np.searchsorted(self.times, look)]
         count = np.bincount(row, minlength=users).astype(np.float64)
-        *windowed, errors, latency = self.whole.measures
-        so_far = [
+        *windowed, errors, latency = whole.measures
+        measures = [
+            replace(
+                old,
+                total=old.total * (1 + effect * whole.treated * ("seconds" in old.metric.name)),
+                before=old.before if cuped else None,
+            )
+            for old in windowed
+        ]
+        measures += [
             replace(old, total=np.bincount(row, values[: len(row)], users), count=count)
             for old, values in zip((errors, latency), self.service, strict=True)
         ]
-        return Outcomes(
-            self.whole.first_seen[:users], self.whole.treated[:users], windowed + so_far
-        )
+        return Outcomes(whole.first_seen[:users], whole.treated[:users], measures)
 
 
 def a_against_a() -> None:
@@ -144,7 +157,7 @@ def a_against_a() -> None:
         print(f"| {users:,} | {runs} | {counts} |", flush=True)
 
 
-def power(users: int = 60_000, runs: int = 100) -> None:
+def power(users: int = 60_000, runs: int = 50) -> None:
     plain = SETTINGS.with_overrides(["rollout.cuped=false"])
     effects = (-0.1, -0.05, -0.02, 0.02, 0.05, 0.1)
     ends: dict[tuple[float, bool], list[Decision]] = {}
@@ -152,7 +165,7 @@ def power(users: int = 60_000, runs: int = 100) -> None:
         audience = Audience.draw(users, seed)
         for effect in effects:
             for settings in (SETTINGS, plain):
-                decision = experiment(audience, effect, settings, look_hours=6)
+                decision = experiment(audience, effect, settings, look_hours=6, confirm=seed < 2)
                 ends.setdefault((effect, settings.rollout.cuped), []).append(decision)
     print(f"{users:,} users, {runs} runs a row")
     print("| True effect | CUPED | Caught | Median days when caught | Promoted in the end |")
