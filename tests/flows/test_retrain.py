@@ -109,12 +109,12 @@ def test_a_rejection_exits_3_names_the_gate_and_leaves_serving_untouched(workspa
 
 def test_an_experiment_is_registered_and_never_ships(workspace):
     before = DeploymentRecord(workspace).read()
-    changes = ["ranker.position=adversarial", "retrieval.network.encoder=attention"]
+    changes = ["ranker.experts=3", "retrieval.network.encoder=attention"]
     watchnext(
         workspace.root, "train", *(f"--set={change}" for change in changes), "--name", "trial"
     )
     assert DeploymentRecord(workspace).read() == before
-    assert "adversarial" in watchnext(workspace.root, "compare", "1", "trial").stdout
+    assert "attention" in watchnext(workspace.root, "compare", "1", "trial").stdout
 
 
 def test_bad_input_exits_2_with_one_message(workspace):
