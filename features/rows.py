@@ -121,7 +121,7 @@ def item_rows(log: Log) -> tuple[pl.DataFrame, Layout]:
         {
             c.ITEM: catalog.ids.series,
             CHANGED_AT: _just_after(changed),
-            c.CHANNEL: nested_first(catalog.channels.take(items.row)),
+            c.CHANNEL: catalog.channels.take(items.row).to_series().list.first().fill_null(""),
             "published": catalog.published[:count],
             "first_seen": items.first_seen,
             "last_watched": items.last_watched,
@@ -134,10 +134,6 @@ def item_rows(log: Log) -> tuple[pl.DataFrame, Layout]:
     ).hstack(catalog.frame.head(count).drop(c.VALID_FROM).select(pl.all().name.prefix(ATTRIBUTE)))
     clock = int(items.clock.max(initial=0))
     return frame, Layout(log.kinds, log.users.numbers.names, items.engaged_users, clock, log.end)
-
-
-def nested_first(lists: Lists) -> pl.Series:
-    return lists.to_series().list.first().fill_null("")
 
 
 def items_from(rows: pl.DataFrame, layout: Layout, ids: Ids | None = None) -> Items:

@@ -71,7 +71,7 @@ def signals(
         rows.select(
             *(keep or (c.USER, c.ITEM)),
             pl.lit(kinds.index(kind), pl.Int8).alias(KIND),
-            pl.coalesce(time, pl.when(False).then(c.TIME)).alias(c.TIME),
+            time.alias(c.TIME),
             amount.cast(pl.Float32).alias(AMOUNT),
         ).drop_nulls(c.TIME)
         for kind, (time, amount) in parts.items()
