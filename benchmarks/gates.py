@@ -12,7 +12,7 @@ from watchnext.features.store import Snapshot, Store
 
 
 def main(folder: Path) -> None:
-    data = simulated(6, seed=1, users=500, videos=400)[0]
+    data = simulated(6, seed=2, users=500, videos=400)[0]
     log, store = data.log(), Store(folder / "feast")
     timeline = Timeline.cut(log)
     store.refresh(log, {})

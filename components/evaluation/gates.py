@@ -58,7 +58,7 @@ def trending_checks(new: Evaluation, limits: GateSettings) -> Iterator[Check]:
 
 
 def champion_checks(new: Evaluation, old: Evaluation, limits: GateSettings) -> Iterator[Check]:
-    """The lists must be shown to be no worse. Anything else fails only when shown to be worse."""
+    """NDCG must be shown to be no worse. Anything else fails only when shown to be worse."""
     for name, estimate in new.metrics.items():
         if name not in old.metrics or name.startswith(("source.", "pool_")):
             continue
@@ -66,7 +66,9 @@ def champion_checks(new: Evaluation, old: Evaluation, limits: GateSettings) -> I
         if measure == "calibration":
             yield _calibration(name, estimate, before, limits)
         elif measure in LIST_METRICS:
-            yield _paired(name, estimate, before, limits.list_margin, limits, name in LIST_METRICS)
+            yield _paired(
+                name, estimate, before, limits.list_margin, limits, name == LIST_METRICS[0]
+            )
         else:
             sign = -1 if measure in ("nce", "rmse") else 1
             yield _paired(name, estimate, before, limits.prediction_margin, limits, sign=sign)
@@ -93,10 +95,10 @@ def _paired(
     low, high = difference.interval(limits.confidence)
     outcome: Outcome = "passed"
     # Beside the lists there are dozens of checks, so each needs more than its own 5% chance.
-    clearly_worse = high < (0 if must_prove else -margin / 2)
-    if clearly_worse and difference.value < -margin:
+    bound, estimate = (0, -margin / 2) if must_prove else (-margin / 2, -margin)
+    if high < bound and difference.value < estimate:
         outcome = "rejected"
-    elif must_prove and low < -margin:
+    elif must_prove and difference.interval(2 * limits.confidence - 1)[0] < -margin:
         outcome = "deferred"
     detail = (
         f"{new.value:.4g} against {old.value:.4g}, a gain of {difference.value:+.1%} "

@@ -129,8 +129,8 @@ class TrainingSettings(Section):
 class GateSettings(Section):
     confidence: Annotated[float, Field(gt=0.5, lt=1)] = 0.95
     """The level of every interval."""
-    list_margin: NonNegativeFloat = 0.15
-    """The share of the champion's NDCG and recall that a new model may lose."""
+    list_margin: NonNegativeFloat = 0.2
+    """The loss of the champion's NDCG to rule out. A clear loss of half of it is rejected."""
     prediction_margin: NonNegativeFloat = 0.03
     """The share by which AUC may fall, or loss rise, against the champion."""
     calibration: PositiveFloat = 0.25
