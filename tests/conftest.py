@@ -6,6 +6,9 @@ from hypothesis import settings
 
 import watchnext  # noqa: F401  (turns telemetry off before any test imports a library)
 
+# Sums depend on the number of threads, and seeded tests must not depend on the machine's cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 settings.load_profile("seeded")
 
