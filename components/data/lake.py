@@ -43,9 +43,16 @@ class Lake:
 
     def events(self) -> pl.DataFrame:
         """Every impression and search, merged by key and sorted by time."""
+        return self.merged(self.stored().collect())
+
+    def stored(self) -> pl.LazyFrame:
+        """Every row of events, before merging."""
         batches = self.batches()
-        rows = self.scan(self.partitions(batches), self.columns(batches)).collect()
-        if c.CLICK in rows and _only_watches(batches):
+        return self.scan(self.partitions(batches), self.columns(batches))
+
+    def merged(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """`rows` must hold all the stored rows of each user that they name."""
+        if c.CLICK in rows and _only_watches(self.batches()):
             # Served lists brought a click column to a log whose rows were all watches.
             watched = pl.when(pl.col(c.ITEM).is_not_null()).then(pl.lit(1, pl.Float32))
             rows = rows.with_columns(pl.col(c.CLICK).fill_null(watched))

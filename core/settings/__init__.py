@@ -8,6 +8,7 @@ import yaml
 from pydantic import ValidationError, model_validator
 
 from watchnext.core.errors import SettingsError
+from watchnext.core.settings.compute import ComputeSettings
 from watchnext.core.settings.data import DataSettings
 from watchnext.core.settings.models import (
     FeatureSettings,
@@ -35,6 +36,7 @@ class Settings(Section):
     serving: ServingSettings = ServingSettings()
     rollout: RolloutSettings = RolloutSettings()
     schedule: ScheduleSettings = ScheduleSettings()
+    compute: ComputeSettings = ComputeSettings()
 
     @model_validator(mode="after")
     def _objectives_fit(self) -> "Settings":

@@ -104,3 +104,5 @@ class DataSettings(Section):
     items: AttributeSource = AttributeSource()
     users: AttributeSource = AttributeSource()
     checks: CheckSettings = CheckSettings()
+    offline_days: PositiveInt = 30
+    """Feast's offline store keeps the rows that ingests replaced for at least this many days."""
