@@ -1,6 +1,7 @@
 """Reads an experiment's live results and takes the step that they call for."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -39,8 +40,8 @@ def check(workspace: Workspace) -> Checked:
     if deployment.salt:
         exposures, events = ServedLog(workspace).exposures(deployment.salt), all_events(workspace)
         decision, now = analyse(exposures, events, deployment, workspace.settings)
-        save_analysis(workspace, deployment, decision.as_json())
-        messages.append(_act(workspace, deployment, decision, now))
+        evidence = save_analysis(workspace, deployment, decision.as_json())
+        messages.append(_act(workspace, deployment, decision, evidence, now))
     deployment = record.read()
     if deployment.waiting and not deployment.challenger and not deployment.paused:
         messages.append(_start_waiting(workspace, deployment, deployment.waiting))
@@ -64,7 +65,9 @@ def analyse(
     return decide(outcomes, deployment, settings.rollout, start, now), now
 
 
-def _act(workspace: Workspace, judged: Deployment, decision: Decision, now: int) -> str:
+def _act(
+    workspace: Workspace, judged: Deployment, decision: Decision, evidence: dict[str, Any], now: int
+) -> str:
     version = str(judged.challenger)
     if decision.action == "wait":
         return f"Version {version} stays at {judged.share * 100:g}% of users. {decision.reason}"
@@ -82,7 +85,7 @@ def _act(workspace: Workspace, judged: Deployment, decision: Decision, now: int)
             changed = latest.without_experiment()
             action, event, news = "rollback", "rollback", "was withdrawn"
         message = f"Version {version} {news}. {decision.reason}"
-        record.write(changed, action, message, decision.as_json())
+        record.write(changed, action, message, evidence)
     if event:
         notify(workspace, event, message)
     return message

@@ -56,6 +56,16 @@ class Deployment(BaseModel):
         """What the control and the unenrolled get."""
         return EXTERNAL if self.external else self.champion
 
+    @property
+    def situation(self) -> str:
+        """Changes with whatever decides what a promotion, a rollback or a resumption would do."""
+        return "/".join(map(str, (self.salt, self.incumbent, self.paused, *self.previous[-1:])))
+
+    @property
+    def way_back(self) -> str | None:
+        """What a rollback restores."""
+        return self.incumbent if self.challenger else next(reversed(self.previous), None)
+
     def without_experiment(self) -> "Deployment":
         kept = {"revision", "champion", "external", "previous", "waiting", "paused"}
         return Deployment(**self.model_dump(include=kept))
@@ -70,7 +80,7 @@ class AuditEntry(BaseModel):
     action: str
     reason: str
     evidence: dict[str, Any] | None = None
-    """The analysis that an automatic decision rested on."""
+    """The analysis that a check acted on, or the last one before a change by hand."""
     deployment: Deployment
     """The record as this change left it."""
 
@@ -108,7 +118,12 @@ class DeploymentRecord:
             lock.release()
 
     def write(
-        self, changed: Deployment, action: str, reason: str, evidence: dict[str, Any] | None = None
+        self,
+        changed: Deployment,
+        action: str,
+        reason: str,
+        evidence: dict[str, Any] | None = None,
+        actor: str | None = None,
     ) -> Deployment:
         """Saves a changed copy of the current record. A copy of an older one is refused."""
         with self.locked() as current:
@@ -120,7 +135,7 @@ class DeploymentRecord:
             saved = changed.but(revision=current.revision + 1)
             entry = AuditEntry(
                 at=datetime.now(UTC),
-                actor=_actor(),
+                actor=actor or _actor(),
                 action=action,
                 reason=reason,
                 evidence=evidence,

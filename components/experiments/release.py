@@ -17,6 +17,7 @@ from watchnext.components.experiments.record import (
     Deployment,
     DeploymentRecord,
 )
+from watchnext.components.experiments.status import last_analysis
 from watchnext.components.experiments.webhook import notify
 from watchnext.components.training.registry import Registry
 from watchnext.core.errors import ModelError, SettingsError, WatchnextError
@@ -34,6 +35,21 @@ class Outcome:
     state: State
     """What the version now is. `held` is waiting because releases are paused."""
     message: str
+
+
+@dataclass(frozen=True)
+class Order:
+    """Who asks for a change by hand, and the `Deployment.situation` that they were shown."""
+
+    actor: str | None = None
+    seen: str | None = None
+
+    def check(self, now: Deployment) -> None:
+        if self.seen not in (None, now.situation):
+            raise WatchnextError("What serves has changed since you looked, so nothing was done.")
+
+
+AT_THE_TERMINAL = Order()
 
 
 def release(workspace: Workspace, version: str) -> Outcome:
@@ -97,25 +113,30 @@ def start(
     return saved
 
 
-def promote(workspace: Workspace) -> Deployment:
+def promote(workspace: Workspace, order: Order = AT_THE_TERMINAL) -> Deployment:
     """Makes the challenger champion without waiting for its results."""
     record = DeploymentRecord(workspace)
     with record.locked() as now:
+        order.check(now)
         if not now.challenger:
             raise WatchnextError(
                 "No version is on trial. Start one with `watchnext rollout start VERSION`."
             )
         reason = f"Version {now.challenger} was promoted by hand."
-        saved = record.write(crowned(now, now.challenger), "promote", reason)
+        changed, evidence = crowned(now, now.challenger), _known(workspace, now)
+        saved = record.write(changed, "promote", reason, evidence, order.actor)
     announce(workspace, saved, "promotion", reason)
     return saved
 
 
-def rollback(workspace: Workspace, to: str | None = None) -> Deployment:
+def rollback(
+    workspace: Workspace, to: str | None = None, order: Order = AT_THE_TERMINAL
+) -> Deployment:
     """Ends the experiment, or else restores the previous champion, and pauses releases."""
     record = DeploymentRecord(workspace)
     now = record.read()
-    target = to or (now.incumbent if now.challenger else next(reversed(now.previous), None))
+    order.check(now)
+    target = to or now.way_back
     if not target:
         raise WatchnextError(
             "No experiment is running and there is no earlier champion, so nothing was rolled "
@@ -129,6 +150,7 @@ def rollback(workspace: Workspace, to: str | None = None) -> Deployment:
                 f"Use `watchnext rollout start {target} --force` to try it."
             )
     with record.locked() as latest:
+        order.check(latest)
         # A check that ramped meanwhile must not make a rollback fail.
         changed = latest.without_experiment().but(
             paused=True,
@@ -139,17 +161,19 @@ def rollback(workspace: Workspace, to: str | None = None) -> Deployment:
         )
         left = latest.challenger or latest.incumbent
         reason = f"Rolled back by hand from {describe(left)} to {describe(target)}."
-        saved = record.write(changed, "rollback", reason)
+        saved = record.write(changed, "rollback", reason, _known(workspace, latest), order.actor)
     announce(workspace, saved, "rollback", reason)
     return saved
 
 
-def resume(workspace: Workspace) -> Deployment:
+def resume(workspace: Workspace, order: Order = AT_THE_TERMINAL) -> Deployment:
     record = DeploymentRecord(workspace)
     with record.locked() as now:
+        order.check(now)
         if not now.paused:
             return now
-        return record.write(now.but(paused=False), "resume", "Automatic releases were resumed.")
+        reason = "Automatic releases were resumed."
+        return record.write(now.but(paused=False), "resume", reason, actor=order.actor)
 
 
 def crowned(now: Deployment, version: str) -> Deployment:
@@ -171,6 +195,13 @@ def announce(
 
 def describe(version: str | None) -> str:
     return "your own recommender" if version == EXTERNAL else f"version {version}"
+
+
+def _known(workspace: Workspace, now: Deployment) -> dict[str, Any] | None:
+    try:
+        return last_analysis(workspace, now)
+    except (OSError, ValueError):  # A damaged analysis must not stand in the way of a rollback.
+        return None
 
 
 def _challenged(now: Deployment, version: str, workspace: Workspace) -> Deployment:

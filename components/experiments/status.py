@@ -10,18 +10,19 @@ from watchnext.core.files import replacing
 from watchnext.core.workspace import Workspace
 
 RECENT_CHANGES = 10
+KEPT_POINTS = 200
 
 
 def status(workspace: Workspace) -> dict[str, Any]:
     """Ready for JSON. `analysis` is the latest check of the running experiment, if any."""
     record = DeploymentRecord(workspace)
     now = record.read()
-    path = _analysis_path(workspace)
-    analysis = json.loads(path.read_bytes()) if path.exists() else {}
+    if analysis := last_analysis(workspace, now):
+        del analysis["history"]
     return {
         **now.model_dump(mode="json", exclude={"format", "share", "salt"}),
         "challenger_share": now.share,
-        "analysis": analysis if now.salt and analysis.pop("salt", None) == now.salt else None,
+        "analysis": analysis,
         "audit": [
             entry.model_dump(mode="json", exclude={"deployment", "evidence"})
             for entry in record.audit(RECENT_CHANGES)
@@ -29,10 +30,38 @@ def status(workspace: Workspace) -> dict[str, Any]:
     }
 
 
-def save_analysis(workspace: Workspace, deployment: Deployment, analysis: dict[str, Any]) -> None:
-    stamp = {"salt": deployment.salt, "checked_at": datetime.now(UTC).isoformat()}
+def last_analysis(workspace: Workspace, deployment: Deployment) -> dict[str, Any] | None:
+    """The latest check of this deployment's experiment, with the `history` of its lift."""
+    path = _analysis_path(workspace)
+    analysis = json.loads(path.read_bytes()) if path.exists() else {}
+    return analysis if deployment.salt and analysis.pop("salt", None) == deployment.salt else None
+
+
+def save_analysis(
+    workspace: Workspace, deployment: Deployment, analysis: dict[str, Any]
+) -> dict[str, Any]:
+    """Gives it as `last_analysis` will."""
+    history = _history(last_analysis(workspace, deployment), analysis, deployment.share)
+    saved = {"checked_at": datetime.now(UTC).isoformat(), **analysis, "history": history}
     with replacing(_analysis_path(workspace)) as scratch:
-        scratch.write_text(json.dumps(stamp | analysis), encoding="utf-8")
+        scratch.write_text(json.dumps({"salt": deployment.salt} | saved), encoding="utf-8")
+    return saved
+
+
+def _history(
+    earlier: dict[str, Any] | None, analysis: dict[str, Any], share: float
+) -> list[dict[str, float]]:
+    """The primary metric's relative change at each check that could measure one."""
+    hours, primary = analysis["hours"], analysis["estimates"][0]
+    points = [point for point in (earlier["history"] if earlier else []) if point["hours"] < hours]
+    if (found := primary["comparison"]) and found["control"] > 0:
+        lift, radius = found["difference"] / found["control"], primary["radius"] / found["control"]
+        points.append({"hours": hours, "share": share, "lift": lift, "radius": radius})
+    if len(points) > KEPT_POINTS:
+        # The most crowded point goes, so those that stay are spread over the whole experiment.
+        times = [point["hours"] for point in points]
+        del points[min(range(1, KEPT_POINTS), key=lambda n: times[n + 1] - times[n - 1])]
+    return points
 
 
 def _analysis_path(workspace: Workspace) -> Path:

@@ -2,11 +2,12 @@
 
 import hashlib
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from watchnext.components.recommender.model import Facts, Model
 from watchnext.core.errors import ModelError
@@ -21,6 +22,22 @@ SHIPPED, EVALUATED = "shipped", "evaluated"
 MODEL_SETTINGS = {"objectives", "features", "retrieval", "ranker", "training"}
 
 
+class Diagnostics(BaseModel):
+    """The numbers behind MLflow's pictures and the console's charts."""
+
+    # A model that diverged is rejected by its gates, and its bundle must still open.
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    position_bias: dict[str, list[float]] = {}
+    """By device: the logit at each position, less that at the first."""
+    expert_use: dict[str, list[float]] = {}
+    """By objective: each expert's mean gate weight."""
+    calibration: dict[str, list[tuple[float, float]]] = {}
+    """By objective: the predicted and the actual mean of each tenth of the predictions."""
+    trade_off: dict[str, Any] | None = None
+    """The fields of a `TradeOff`."""
+
+
 class Lineage(BaseModel):
     """The data behind a bundle, and how it fared."""
 
@@ -31,9 +48,17 @@ class Lineage(BaseModel):
     shipping: bool = False
     """Made by a retrain, and not as an experiment."""
     gates: dict[str, Any] = {}
+    created: datetime | None = None
+    run_id: str | None = None
+    training: str = ""
+    """Whether it was a warm start or a full retrain, and why."""
+    metrics: dict[str, float] = {}
+    diagnostics: Diagnostics = Diagnostics()
 
 
 class Manifest(Lineage):
+    model_config = Diagnostics.model_config
+
     format: int
     settings: dict[str, Any]
     states: dict[str, Facts]

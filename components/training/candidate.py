@@ -25,6 +25,7 @@ from watchnext.components.recommender.bundle import (
 from watchnext.components.recommender.model import Model, parameter_count
 from watchnext.components.recommender.refresh import load_log
 from watchnext.components.training import fitting
+from watchnext.components.training.diagnostics import diagnose
 from watchnext.components.training.pictures import pictures
 from watchnext.components.training.registry import Registry
 from watchnext.components.training.timeline import Timeline
@@ -140,7 +141,11 @@ def _build(
     run.curves(trained.curves)
     run.json(lineage.gates, "gates.json")
     run.tags({"gates": report.outcome})
-    for file, figure in pictures(trained, verdict.evaluation):
+    inherited = champion.manifest.diagnostics if champion and lineage.parent else None
+    lineage.diagnostics = diagnose(trained, verdict.evaluation, inherited)
+    lineage.created, lineage.run_id = datetime.now(UTC), run.id
+    lineage.training, lineage.metrics = how, metrics
+    for file, figure in pictures(trained.curves, lineage.diagnostics):
         run.figure(figure, file)
     with tempfile.TemporaryDirectory(dir=workspace.state) as scratch:
         states = {SHIPPED: shipped, EVALUATED: trained.model}

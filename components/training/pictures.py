@@ -4,45 +4,24 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 
-from watchnext.components.evaluation.offline import Evaluation
-from watchnext.components.ranking.position import POSITIONS
-from watchnext.components.ranking.ranker import Ranker
-from watchnext.components.training.fitting import Trained
+from watchnext.components.recommender.bundle import Diagnostics
 from watchnext.components.training.weights import TradeOff
 from watchnext.features.ids import Array
 
-BINS = 10
 
-
-def pictures(trained: Trained, evaluation: Evaluation) -> Iterator[tuple[str, Figure]]:
-    ranker = trained.model.ranker
-    names = list(ranker.heads.objectives)
-    if trained.curves:
-        yield "loss_curves.png", _curves(trained.curves)
-    if evaluation.labels.size:
-        yield "expert_use.png", _experts(names, evaluation.expert_use)
-        yield "calibration.png", _calibration(names, evaluation)
-    if bias := position_bias(ranker):
-        yield "position_bias.png", _position(bias)
-    if trained.trade_off is not None and trained.trade_off.satisfaction:
-        yield "trade_off.png", _trade_off(trained.trade_off)
-
-
-@torch.no_grad()
-def position_bias(ranker: Ranker) -> dict[str, Array]:
-    """By device, the first engagement objective's logit at each position against the first."""
-    if ranker.treatment != "tower" or not ranker.biased.any():
-        return {}
-    column, slots = int(ranker.biased.argmax()), torch.arange(1, POSITIONS + 1)
-    slots = slots[ranker.position.shared[1:, column] != 0]
-    rows = ranker.position.devices or {"any device": 0}
-    curves = {
-        n: ranker.position(slots, torch.full_like(slots, r))[:, column] for n, r in rows.items()
-    }
-    return {name: (curve - curve[:1]).numpy() for name, curve in curves.items()}
+def pictures(curves: dict[str, list[float]], found: Diagnostics) -> Iterator[tuple[str, Figure]]:
+    if curves:
+        yield "loss_curves.png", _curves(curves)
+    if use := found.expert_use:
+        yield "expert_use.png", _experts(list(use), np.array(list(use.values())))
+    if found.calibration:
+        yield "calibration.png", _calibration(found.calibration)
+    if found.position_bias:
+        yield "position_bias.png", _position(found.position_bias)
+    if found.trade_off:
+        yield "trade_off.png", _trade_off(TradeOff(**found.trade_off))
 
 
 def _panels(count: int) -> tuple[Figure, list[Any]]:
@@ -81,22 +60,18 @@ def _experts(names: list[str], use: Array) -> Figure:
     return figure
 
 
-def _calibration(names: list[str], evaluation: Evaluation) -> Figure:
-    figure, panels = _panels(len(names))
-    for name, axes, label, predicted in zip(
-        names, panels, evaluation.labels.T, evaluation.predictions.T, strict=True
-    ):
-        order = np.flatnonzero(np.isfinite(label))
-        bins = [b for b in np.array_split(order[np.argsort(predicted[order])], BINS) if len(b)]
-        x = [predicted[rows].mean() for rows in bins]
-        axes.plot(x, x, color="lightgray")
-        axes.plot(x, [label[rows].mean() for rows in bins], marker="o")
+def _calibration(calibration: dict[str, list[tuple[float, float]]]) -> Figure:
+    figure, panels = _panels(len(calibration))
+    for (name, bins), axes in zip(calibration.items(), panels, strict=True):
+        predicted, actual = np.reshape(bins, (-1, 2)).T
+        axes.plot(predicted, predicted, color="lightgray")
+        axes.plot(predicted, actual, marker="o")
         axes.set(title=_text(name), xlabel="predicted", ylabel="actual")
         axes.locator_params(nbins=4)
     return figure
 
 
-def _position(bias: dict[str, Array]) -> Figure:
+def _position(bias: dict[str, list[float]]) -> Figure:
     figure, (axes,) = _panels(1)
     for device, curve in bias.items():
         axes.plot(np.arange(len(curve)) + 1, curve, marker="o", label=_text(device))

@@ -7,7 +7,7 @@ from scipy.stats import spearmanr
 
 from benchmarks.study import fit_ranker, predict
 from benchmarks.taste_groups import data_of, gain, log_of, new_video_gains, tastes
-from watchnext.components.training.pictures import position_bias
+from watchnext.components.training.diagnostics import position_bias
 
 
 def test_a_video_that_training_never_saw_is_ranked_by_who_has_watched_it_since():
