@@ -1,7 +1,8 @@
 """The whole log in memory, able to say what was known of any user or item at any time."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,12 @@ from watchnext.features import signals as s
 from watchnext.features.attributes import Attributes, Catalog
 from watchnext.features.clock import FOREVER, NEVER, clock_at, micros
 from watchnext.features.definitions import DECAY_RATES, Priors, popularity
-from watchnext.features.exposure import expected_clicks
+from watchnext.features.exposure import Exposure, slots_in
 from watchnext.features.history import History, last
 from watchnext.features.ids import Array, Ids, Lists
 from watchnext.features.state import Items, Queries
 
-_USER, _ITEM, _TIE = "user_index__", "item_index__", "tie__"
+_USER, _ITEM, TIE = "user_index__", "item_index__", "tie__"
 
 
 class Log:
@@ -32,8 +33,13 @@ class Log:
         users: pl.DataFrame,
         settings: Settings,
         asked: pl.DataFrame | None = None,
+        exposure: Exposure | None = None,
+        clock: Callable[[Array], Array] | None = None,
     ) -> None:
-        """`asked` names further users and items, which then have an index and no past."""
+        """`asked` names further users and items, which then have an index and no past.
+
+        A partition of a longer log is given the `exposure` and the `clock` of the whole.
+        """
         frames = [events, items, users] + ([] if asked is None else [asked])
 
         def ids(*names: str) -> Ids:
@@ -45,21 +51,20 @@ class Log:
         self.users = Attributes(ids(c.USER), users, c.USER)
         self._searches = s.search_tokens(events)
 
-        rows = events.filter(pl.col(c.ITEM).is_not_null())
-        user, item = self.users.ids.index(rows[c.USER]), self.catalog.ids.index(rows[c.ITEM])
-        # Events of one moment are ordered by a hash, since ids and file order can carry signal.
-        tie = (self.users.ids.keys[user] ^ self.catalog.ids.keys[item]) * 0x2545F4914F6CDD1D
-        rows = rows.hstack(pl.DataFrame({_USER: user, _ITEM: item, _TIE: tie}))
-        self.rows = rows.sort(c.TIME, _TIE, maintain_order=True)
+        self.rows = impressions(events, self.users.ids, self.catalog.ids)
         self.user, self.item = (self.rows[name].to_numpy(writable=True) for name in (_USER, _ITEM))
         self.time = micros(self.rows[c.TIME])
-        self.watched = self.rows.select(s.is_watch(rows.columns)).to_series().to_numpy()
+        self._clock = clock or partial(clock_at, self.time)
+        self.watched = self.rows.select(s.is_watch(events.columns)).to_series().to_numpy()
 
         rows = self.rows
         if c.CLICK in rows.columns:
-            rows = rows.with_columns(pl.Series(s.EXPECTED, expected_clicks(rows, self.item)))
-        found = s.signals(rows, self.objectives, (_USER, _ITEM, _TIE))
-        found = found.sort(s.KIND, c.TIME, _TIE, maintain_order=True)
+            exposure = exposure or Exposure.fit(
+                slots_in(rows), len(self.catalog.ids), [(rows, self.item)]
+            )
+            rows = rows.with_columns(pl.Series(s.EXPECTED, exposure.expected_clicks(rows)))
+        found = s.signals(rows, self.objectives, (_USER, _ITEM, TIE))
+        found = found.sort(s.KIND, c.TIME, TIE, maintain_order=True)
         user, item, kind, amount = (found[n].to_numpy() for n in (_USER, _ITEM, s.KIND, s.AMOUNT))
         time, people, videos = micros(found[c.TIME]), self.users.ids, self.catalog.ids
         self.by_user = History.build(
@@ -143,7 +148,7 @@ class Log:
         history, watch = self.by_item, self.kinds.index(s.WATCH)
         start, end = history.before(item, time)
         first = np.where(end > start, np.append(history.time, 0)[start], FOREVER)
-        clock = clock_at(self.time, time)
+        clock = self._clock(time)
         ticks, decayed, first_watch = self._decayed
         stop = first_watch[item] + end[:, watch] - start[:, watch]
         everyone = (np.zeros(len(time), np.int64), np.searchsorted(self._watch_times, time))
@@ -173,13 +178,23 @@ class Log:
         history, count = self.by_item, len(self.catalog.ids)
         watches = history.lists(s.WATCH, *history.before(np.arange(count), np.full(count, FOREVER)))
         times = Lists(watches.ids, history.time, watches.start, watches.end).flat()[0]
-        ticks, offsets = clock_at(self.time, times), np.append(0, np.cumsum(watches.lengths))
+        ticks, offsets = self._clock(times), np.append(0, np.cumsum(watches.lengths))
         return ticks, _decay(offsets, ticks, DECAY_RATES), offsets
 
     @cached_property
     def _decayed_traffic(self) -> tuple[Array, Array]:
-        ticks = clock_at(self.time, self._watch_times)
+        ticks = self._clock(self._watch_times)
         return ticks, _decay(np.array([0, len(ticks)]), ticks, DECAY_RATES)
+
+
+def impressions(events: pl.DataFrame, users: Ids, items: Ids) -> pl.DataFrame:
+    """The rows that name an item, with their indices, in the log's order."""
+    rows = events.filter(pl.col(c.ITEM).is_not_null())
+    user, item = users.index(rows[c.USER]), items.index(rows[c.ITEM])
+    # Events of one moment are ordered by a hash, since ids and file order can carry signal.
+    tie = (users.keys[user] ^ items.keys[item]) * 0x2545F4914F6CDD1D
+    rows = rows.hstack(pl.DataFrame({_USER: user, _ITEM: item, TIE: tie}))
+    return rows.sort(c.TIME, TIE, maintain_order=True)
 
 
 def contexts(frame: pl.DataFrame, items: Ids) -> dict[str, Any]:

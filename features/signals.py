@@ -30,6 +30,12 @@ def is_watch(columns: list[str]) -> pl.Expr:
     return pl.coalesce(pl.col(c.CLICK) > 0, played, False)
 
 
+def watched_at(columns: list[str]) -> pl.Expr:
+    """Null for a row that was not watched."""
+    clicked = [c.happened_at(c.CLICK)] if c.CLICK in columns else []
+    return pl.when(is_watch(columns)).then(pl.coalesce(*clicked, c.TIME))
+
+
 def verdict_at(objectives: Mapping[str, Objective], columns: list[str], kind: str) -> pl.Expr:
     """When the row was first `LIKED` or `DISLIKED`, or null if it never was."""
     times = [pl.lit(None, pl.Datetime("us", "UTC"))]
@@ -49,15 +55,13 @@ def signals(
 ) -> pl.DataFrame:
     """Rows of user, item, kind (an index into `kinds_for`), time and amount, in no set order."""
     columns, one = events.columns, pl.lit(1.0)
-    watched_at = pl.col(c.TIME)
     parts = {}
     if c.CLICK in columns:
         parts[IMPRESSION] = (
             pl.col(c.TIME),
             pl.col(EXPECTED) if EXPECTED in columns else pl.lit(FIRST_RATE),
         )
-        watched_at = pl.coalesce(c.happened_at(c.CLICK), c.TIME)
-    parts[WATCH] = (pl.when(is_watch(columns)).then(watched_at), one)
+    parts[WATCH] = (watched_at(columns), one)
     for kind in (LIKED, DISLIKED):
         parts[kind] = (verdict_at(objectives, columns, kind), one)
     for name, objective in objectives.items():

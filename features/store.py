@@ -1,13 +1,11 @@
 """The workspace's Feast repository. One writer rebuilds its rows from the log."""
 
 import json
-import shutil
-import sqlite3
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +17,7 @@ from watchnext.core import columns as c
 from watchnext.core.files import replacing
 from watchnext.core.progress import track
 from watchnext.features.log import Log
+from watchnext.features.offline import OfflineRows
 from watchnext.features.rows import (
     ATTRIBUTE,
     CHANGED_AT,
@@ -33,14 +32,14 @@ if TYPE_CHECKING:
     from feast import FeatureStore
 
 WRITE_BATCH = 10_000
-_KEY_VERSION = 3
+_ATTRIBUTES = pl.selectors.starts_with(ATTRIBUTE)
 _CONFIG = {
     "project": "watchnext",
     "provider": "local",
     "registry": {"path": "registry.db", "cache_ttl_seconds": 0},
     "offline_store": {"type": "duckdb"},
     "online_store": {"type": "sqlite", "path": "online.db"},
-    "entity_key_serialization_version": _KEY_VERSION,
+    "entity_key_serialization_version": 3,
 }
 
 
@@ -106,9 +105,11 @@ class Store:
         It asks Feast's provider, as `get_online_features` does, without the resolving of names
         and the conversions that take most of that call's time.
         """
+        from watchnext.features.online import entity_key
+
         feast = self.feast
         ((_, found),) = feast._get_provider().online_read(
-            feast.config, self._user_view, [_user_key(user_id)], list(USER_LISTS)
+            feast.config, self._user_view, [entity_key(c.USER, user_id)], list(USER_LISTS)
         )
         kinds = {name: value.WhichOneof("val") for name, value in (found or {}).items()}
         return {
@@ -118,16 +119,13 @@ class Store:
         }
 
     def erase_user(self, user_id: str) -> None:
-        """After a refresh without the user, which only blanks their row: Feast cannot delete."""
-        from feast.infra.key_encoding_utils import serialize_entity_key
-
+        """After a refresh without the user: deleted rows linger in the file's free pages."""
+        from watchnext.features.online import SqliteRows
         from watchnext.features.views import USER_VIEW
 
-        key = serialize_entity_key(_user_key(user_id), _KEY_VERSION)
-        with closing(sqlite3.connect(self.online_file, 30, isolation_level=None)) as database:
-            table = f"{_CONFIG['project']}_{USER_VIEW}"
-            database.execute(f"DELETE FROM {table} WHERE entity_key = ?", (key,))
-            database.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+        with closing(SqliteRows(self.online_file, self.feast.config)) as online:
+            online.delete(USER_VIEW, pl.Series(c.USER, [user_id]))
+            online.scrub()
 
     def read_users(self, user_ids: Sequence[str]) -> pl.DataFrame:
         """The same rows in bulk, in the order asked."""
@@ -135,61 +133,78 @@ class Store:
         stored = pl.scan_parquet(self.users_file, glob=False).drop(CHANGED_AT)
         return asked.join(stored, on=c.USER, how="left", maintain_order="left").collect()
 
-    def refresh(self, log: Log, origin: Mapping[str, Any], from_scratch: bool = False) -> int:
+    def refresh(
+        self,
+        log: Log,
+        origin: Mapping[str, Any],
+        from_scratch: bool = False,
+        keep: timedelta = timedelta.max,
+    ) -> int:
+        """`write`, for a log that is in memory."""
+        items = Snapshot(*item_rows(log), origin)
+        return self.write([user_rows(log).lazy()], items, from_scratch, keep)
+
+    def write(
+        self, users: Sequence[pl.LazyFrame], items: Snapshot, from_scratch: bool, keep: timedelta
+    ) -> int:
         """Writes the rows that changed, and says how many. Safe to repeat after a crash.
 
-        `from_scratch` also drops the offline rows of earlier refreshes.
+        `users` are sorted by id from the first part to the last, and are held one part at a time.
+        `from_scratch` also drops the offline rows of earlier refreshes, which else stay for `keep`.
         """
+        from watchnext.features.online import SqliteRows
         from watchnext.features.views import ITEM_VIEW, USER_VIEW, WRITTEN_AT, feast_objects
 
-        users, (items, layout) = user_rows(log), item_rows(log)
         with replacing(self.folder / "feature_store.yaml") as scratch:
             scratch.write_text(yaml.safe_dump(_CONFIG))
-        with closing(sqlite3.connect(self.online_file)) as database:
-            database.execute("PRAGMA journal_mode = WAL")  # or requests would wait for each write
-        now, changes = datetime.now(UTC), {}
         # A crash leaves this behind, and then the stores may hold rows that no snapshot lists.
         unfinished = self.folder / "refreshing"
         from_scratch |= unfinished.exists()
         unfinished.touch()
-        for view, key, rows, file in (
-            (USER_VIEW, c.USER, users, self.users_file),
-            (ITEM_VIEW, c.ITEM, items, self.items_file),
-        ):
-            rows = rows.drop(pl.selectors.starts_with(ATTRIBUTE))
-            before = pl.read_parquet(file, glob=False) if file.exists() else rows.clear()
-            before = before.drop(pl.selectors.starts_with(ATTRIBUTE))
-            offline = self.folder / "offline" / view
-            if from_scratch or before.schema != rows.schema:
-                shutil.rmtree(offline, ignore_errors=True)
-                changed = rows
-            else:
-                changed = rows.filter(~rows.hash_rows().is_in(before.hash_rows().implode()))
-            changed = changed.with_columns(pl.lit(now).alias(WRITTEN_AT))
-            if len(changed) or not offline.exists():
-                with replacing(offline / f"{now:%Y%m%dT%H%M%S%f}.parquet") as scratch:
-                    changed.write_parquet(scratch)
-            gone = before.select(key).join(rows, on=key, how="anti")
-            blank = gone.with_columns(pl.lit(now).alias(name) for name in (CHANGED_AT, WRITTEN_AT))
-            changes[view] = pl.concat([changed, blank], how="diagonal")
-        with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # Feast calls on-demand views experimental on each apply
-            self.feast.apply(feast_objects(self.folder / "offline", items.schema))
-            for view, rows in changes.items():
-                batches = list(rows.iter_slices(WRITE_BATCH))
-                for batch in track(batches, f"Writing {view} to Feast"):
-                    self.feast.write_to_online_store(view, batch.to_pandas())
+        now, count = datetime.now(UTC), 0
+        with closing(SqliteRows(self.online_file, self.feast.config)) as online:
+            with warnings.catch_warnings():
+                # Feast calls on-demand views experimental on each apply.
+                warnings.simplefilter("ignore")
+                self.feast.apply(feast_objects(self.folder / "offline", items.rows.schema))
+            for view, key, parts, file in (
+                (USER_VIEW, c.USER, users, self.users_file),
+                (ITEM_VIEW, c.ITEM, [items.rows.lazy()], self.items_file),
+            ):
+                parts = [part.drop(_ATTRIBUTES) for part in parts]
+                before = pl.scan_parquet(file, glob=False) if file.exists() else parts[0].clear()
+                before = before.drop(_ATTRIBUTES)
+                anew = from_scratch or before.collect_schema() != parts[0].collect_schema()
+                offline = OfflineRows(self.folder / "offline" / view, now, keep, anew)
+                pairs = _beside(parts, before, key)
+                for rows, old in track(pairs, f"Writing {view} to Feast", len(parts)):
+                    changed = rows if anew or old.is_empty() else _changed(rows, old)
+                    kept = rows if offline.whole else changed
+                    offline.add(kept.with_columns(pl.lit(now).alias(WRITTEN_AT)))
+                    gone = old.select(key).join(rows, on=key, how="anti")[key]
+                    online.delete(view, gone)
+                    for batch in changed.iter_slices(WRITE_BATCH):
+                        online.write(view, batch, key, now)
+                    count += len(changed) + len(gone)
+                offline.prune()
         with replacing(self.users_file) as scratch:
-            users.write_parquet(scratch, row_group_size=WRITE_BATCH)
-        Snapshot(items, layout, origin).write(self.items_file)
+            pl.concat(users).sink_parquet(scratch, row_group_size=WRITE_BATCH)
+        items.write(self.items_file)
         unfinished.unlink()
-        return sum(map(len, changes.values()))
+        return count
 
 
-def _user_key(user_id: str) -> Any:
-    from feast.protos.feast.types.EntityKey_pb2 import EntityKey
-    from feast.protos.feast.types.Value_pb2 import Value
+def _beside(
+    parts: Sequence[pl.LazyFrame], before: pl.LazyFrame, key: str
+) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
+    """Each part, with the earlier rows of its range of ids. The ranges leave out no id."""
+    rest = before
+    for part in parts[:-1]:
+        if len(rows := part.collect()):
+            yield rows, rest.filter(pl.col(key) <= rows[key][-1]).collect()
+            rest = before.filter(pl.col(key) > rows[key][-1])
+    yield parts[-1].collect(), rest.collect()
 
-    return EntityKey(join_keys=[c.USER], entity_values=[Value(string_val=user_id)])
+
+def _changed(rows: pl.DataFrame, old: pl.DataFrame) -> pl.DataFrame:
+    return rows.filter(~rows.hash_rows().is_in(old.hash_rows().implode()))

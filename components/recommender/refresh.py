@@ -1,15 +1,17 @@
 """From the lake to the log in memory, and from there to Feast."""
 
 import hashlib
+from datetime import timedelta
 from typing import Any
 
 import polars as pl
 
 from watchnext.components.data.lake import Lake
+from watchnext.components.recommender.partitions import partitioned_rows, stored_rows
 from watchnext.core.errors import DataError
 from watchnext.core.workspace import Workspace
 from watchnext.features.log import Log
-from watchnext.features.store import Store
+from watchnext.features.store import Snapshot, Store
 
 
 def load_log(workspace: Workspace, asked: pl.DataFrame | None = None) -> Log:
@@ -27,9 +29,12 @@ def refresh_features(workspace: Workspace, log: Log | None = None) -> int:
         if before == origin:
             return 0
         rebuilt = any(before.get(key) != origin[key] for key in ("revision", "settings"))
-        lake = Lake(workspace)
+        lake, keep = Lake(workspace), timedelta(workspace.settings.data.offline_days)
+        if log is None and (size := stored_rows(lake)) > workspace.settings.compute.partition_rows:
+            with partitioned_rows(lake, size) as (users, items, layout):
+                return store.write(users, Snapshot(items, layout, origin), rebuilt, keep)
         log = log or Log(lake.events(), lake.items(), lake.users(), workspace.settings)
-        return store.refresh(log, origin, rebuilt)
+        return store.refresh(log, origin, rebuilt, keep)
 
 
 def feature_origin(workspace: Workspace) -> dict[str, Any]:
