@@ -63,7 +63,7 @@ def _public(name: str, multi_task: bool) -> Data:
 
 
 def _quality(model: Model, log: Log, rows: np.ndarray, quintiles: bool = False) -> Metrics:
-    examples = Examples(model.ranker, model.facts.shape.priors, log, rows)
+    examples = Examples(model.ranker, model.facts.shape.priors, log, rows, model.own)
     label, predicted = examples.labels[:, 0], model.ranker.heads.values(examples.logits())[:, 0]
     user, users = log.user[rows], len(log.users.ids)
 

@@ -115,7 +115,9 @@ def _pairwise_loss(data: Data) -> Metrics:
     log = data.log()
     model, timeline = fit_ranker(data, log)
     rows = log.between(timeline.gate, log.end)
-    logits = Examples(model.ranker, model.facts.shape.priors, log, rows).logits(positioned=False)
+    logits = Examples(model.ranker, model.facts.shape.priors, log, rows, model.own).logits(
+        positioned=False
+    )
     shown = log.rows[rows].select(
         "request_id", "watch_seconds", score=pl.Series(logits[:, 0].numpy())
     )

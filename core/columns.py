@@ -35,6 +35,13 @@ AVAILABLE: Final = "available"
 VALID_FROM: Final = "valid_from"
 RANK: Final = "rank"
 SCORE: Final = "score"
+# The lake's names for a workspace's own context columns end so, which tells their type.
+CATEGORY: Final = "__category"
+NUMBER: Final = "__number"
+
+
+def is_context(column: str) -> bool:
+    return column.endswith((CATEGORY, NUMBER))
 
 
 def happened_at(feedback: str) -> str:

@@ -15,3 +15,7 @@ class DataError(WatchnextError):
 
 class ModelError(WatchnextError):
     """A model is missing, damaged or failed to train."""
+
+
+class PluginError(WatchnextError):
+    """A plug-in cannot be loaded, failed, or gave what it must not."""

@@ -28,7 +28,13 @@ class Workspace:
                 f"{root} has no {SETTINGS_FILE}. Run `watchnext init --events FILE` there, "
                 "or name another folder with --workspace."
             )
-        return cls(root, load_settings(root / SETTINGS_FILE, overrides))
+        return cls(root, load_settings(root / SETTINGS_FILE)).with_overrides(overrides)
+
+    def with_overrides(self, overrides: Sequence[str]) -> "Workspace":
+        """Also reads the text of each plug-in that is named, and runs none of it."""
+        settings = self.settings.with_overrides(overrides) if overrides else self.settings
+        plugins = [each if each.source else each.read(self.root) for each in settings.plugins]
+        return Workspace(self.root, settings.model_copy(update={"plugins": plugins}))
 
     @property
     def state(self) -> Path:

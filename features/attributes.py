@@ -95,6 +95,8 @@ class Attributes:
 class Catalog(Attributes):
     def __init__(self, ids: Ids, versions: pl.DataFrame) -> None:
         super().__init__(ids, versions, c.ITEM)
+        self.edited = pl.DataFrame()
+        """In a service, the rows that have been posted since `frame` was made."""
 
     @cached_property
     def identity(self) -> Lists:

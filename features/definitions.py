@@ -1,6 +1,6 @@
 """Every numeric feature, written once for training, serving and Feast's on-demand views."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -28,6 +28,8 @@ PRIOR_EVENTS = 5.0
 
 Priors = Mapping[str, tuple[float, float]]
 """For each kind of event: how many there are per impression, and their mean amount."""
+PairFeature = Callable[[Queries, Catalog, Array, Array], Features]
+"""A plug-in's feature. It takes what `pair_features` does."""
 
 
 def popularity(decayed: Array, last_watched: Array, clock: Array) -> Array:
@@ -91,7 +93,9 @@ def query_features(queries: Queries, priors: Priors) -> Features:
     )
 
 
-def pair_features(queries: Queries, catalog: Catalog, query: Array, item: Array) -> Features:
+def pair_features(
+    queries: Queries, catalog: Catalog, query: Array, item: Array, own: Sequence[PairFeature] = ()
+) -> Features:
     """The user's past with each item and its kin. Pairs of one query must be adjacent."""
     history, kinds, context = queries.history, len(BASE_KINDS), queries.context_item
     start, end = queries.start[:, :kinds].copy(), queries.end[:, :kinds].copy()
@@ -107,6 +111,9 @@ def pair_features(queries: Queries, catalog: Catalog, query: Array, item: Array)
             first, stop = context.start[:, None].copy(), context.end[:, None].copy()
             match = affinity(context.values, None, first, stop, *asked)
             parts.append(Features((f"context_{name}_match",), match[:, :1]))
+    if queries.context_numbers is not None:
+        parts.append(_prefixed("context.{}", queries.context_numbers.take(query)))
+    parts += [feature(queries, catalog, query, item) for feature in own]
     return Features.join(*parts) if parts else Features((), np.empty((len(query), 0), "f4"))
 
 

@@ -1,7 +1,7 @@
 """The rows that Feast holds for each user and item, and the way back from them to features."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -12,6 +12,7 @@ from watchnext.core import columns as c
 from watchnext.features import signals as s
 from watchnext.features.attributes import Catalog, Features
 from watchnext.features.clock import FOREVER, NEVER
+from watchnext.features.context import Values, numbers_of
 from watchnext.features.definitions import HALF_LIVES, popularity
 from watchnext.features.history import History, last
 from watchnext.features.ids import Array, Ids, Lists, entries, nested
@@ -62,6 +63,7 @@ class Context:
     surface: str | None = None
     region: str | None = None
     context_item_id: str | None = None
+    own: Values = field(default_factory=dict)
 
 
 def user_rows(log: Log) -> pl.DataFrame:
@@ -207,7 +209,7 @@ def queries_from(
     ]
     width = len(layout.user_numbers)
     numbers = [row if len(row) == width else [np.nan] * width for row in column("numbers")]
-    named = [[(name, getattr(context, name)) for name in c.CONTEXT] for context in contexts]
+    named = [[*((name, getattr(x, name)) for name in c.CONTEXT), *x.own.items()] for x in contexts]
     return Queries(
         user=Lists.of([[x.user_id] if x.user_id is not None else [] for x in contexts]),
         time=now,
@@ -218,9 +220,10 @@ def queries_from(
         searches=Lists.of(searches),
         traits=Lists.of(column("traits")),
         numbers=Features(layout.user_numbers, np.array(numbers, np.float32).reshape(count, width)),
-        context=Lists.of([[f"{n}={v}" for n, v in row if v is not None] for row in named]),
+        context=Lists.of([[f"{n}={v}" for n, v in row if isinstance(v, str)] for row in named]),
         device=Lists.of([[x.device] if x.device is not None else [] for x in contexts]),
         context_item=Lists.single(items, items.index(x.context_item_id for x in contexts)),
+        context_numbers=numbers_of([x.own for x in contexts]),
     )
 
 

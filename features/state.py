@@ -29,9 +29,10 @@ class Queries:
     searches: Lists
     traits: Lists
     numbers: Features
-    context: Lists  # `device=…`, `surface=…` and `region=…`
+    context: Lists  # `device=…`, `surface=…` and `region=…`, and the workspace's own
     device: Lists
     context_item: Lists
+    context_numbers: Features | None = None
 
     def __len__(self) -> int:
         return len(self.time)
@@ -42,7 +43,7 @@ class Queries:
     def take(self, rows: Array | slice) -> "Queries":
         return Queries(
             **{
-                name: part if name == "history" else _take(part, rows)
+                name: part if name == "history" or part is None else _take(part, rows)
                 for name, part in vars(self).items()
             }
         )

@@ -34,6 +34,10 @@ def render(settings: Settings, ignored: dict[Table, dict[str, str]]) -> str:
     for name in Settings.model_fields:
         if name == "objectives":
             lines += ["", *_objectives(settings.objectives)]
+        elif name == "plugins":
+            files = [plugin.file for plugin in settings.plugins]
+            lines += ["", *_comment(Settings.model_fields[name].description)]
+            lines += _entry(name, files) if files else ["# plugins: []"]
         elif block := list(_block(name, getattr(settings, name), notes)):
             lines += ["", *block]
     return "\n".join(lines) + "\n"

@@ -38,13 +38,13 @@ def health(model: Model, log: Log, store: Store) -> dict[str, float]:
     videos = ids.index(log.catalog.ids.names[item] for item in log.item[rows])
     now, shape = np.full(len(rows), log.end), model.facts.shape
     trained = row_features(
-        log.queries(log.user[rows], now), log.items(log.item[rows], now), shape.priors
+        log.queries(log.user[rows], now), log.items(log.item[rows], now), shape.priors, model.own
     )
     differing = [
         name not in online.names or not _agree(offline[name], online[name])
         for offline, online, used in zip(
             trained,
-            row_features(served, funnel.items.take(videos), shape.priors),
+            row_features(served, funnel.items.take(videos), shape.priors, model.own),
             (shape.query_features, shape.item_features, shape.pair_features),
             strict=True,
         )

@@ -1,5 +1,7 @@
 """Logged impressions as the ranker's examples, with features as they stood at each page."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 import torch
@@ -14,7 +16,7 @@ from watchnext.core import columns as c
 from watchnext.core.settings.models import TrainingSettings
 from watchnext.features import definitions
 from watchnext.features.attributes import Features
-from watchnext.features.definitions import Priors
+from watchnext.features.definitions import PairFeature, Priors
 from watchnext.features.ids import Array
 from watchnext.features.log import Log
 from watchnext.features.state import Items, Queries
@@ -24,9 +26,13 @@ DAMPING = 3.0
 MAX_DEVICES = 16
 
 
-def row_features(queries: Queries, items: Items, priors: Priors) -> tuple[Features, ...]:
+def row_features(
+    queries: Queries, items: Items, priors: Priors, own: Sequence[PairFeature] = ()
+) -> tuple[Features, ...]:
     """Query, item and pair features, where query i asks about item i."""
-    pairs = definitions.pair_features(queries, items.catalog, np.arange(len(items)), items.index)
+    pairs = definitions.pair_features(
+        queries, items.catalog, np.arange(len(items)), items.index, own
+    )
     return (
         definitions.query_features(queries, priors),
         definitions.item_features(items, priors),
@@ -34,11 +40,11 @@ def row_features(queries: Queries, items: Items, priors: Priors) -> tuple[Featur
     )
 
 
-def survey(log: Log, rows: Array) -> tuple[Shape, tuple[Features, ...]]:
+def survey(log: Log, rows: Array, own: Sequence[PairFeature]) -> tuple[Shape, tuple[Features, ...]]:
     """A model's shape, and the sample of features on which to fit its quantiles."""
     sample, priors = loop.sample(rows, SAMPLE), log.priors(int(log.time[rows[-1]]) + 1)
     queries = log.queries_at(sample)
-    features = row_features(queries, log.items(log.item[sample], queries.time), priors)
+    features = row_features(queries, log.items(log.item[sample], queries.time), priors, own)
     devices, counts = np.unique(queries.device.flat()[0], return_counts=True)
     query, item, pair = map(Quantiles.informative, features)
     shape = Shape(
@@ -67,7 +73,9 @@ def positions(log: Log, rows: Array) -> Array:
 class Examples:
     """Example i is `rows[i]` of the log."""
 
-    def __init__(self, ranker: Ranker, priors: Priors, log: Log, rows: Array) -> None:
+    def __init__(
+        self, ranker: Ranker, priors: Priors, log: Log, rows: Array, own: Sequence[PairFeature] = ()
+    ) -> None:
         self.ranker, self.log, self.rows = ranker, log, rows
         self.labels, self.position = (
             labels(log, rows, ranker.heads.objectives),
@@ -81,7 +89,7 @@ class Examples:
             chunk = slice(first, first + CHUNK)
             queries = log.queries_at(rows[chunk])
             items = log.items(log.item[rows[chunk]], queries.time)
-            features = row_features(queries, items, priors)
+            features = row_features(queries, items, priors, own)
             for dense, normalise, values in zip(self.dense, quantiles, features, strict=True):
                 dense[chunk] = normalise(values)
             self.device[chunk] = ranker.position.device_rows(queries.device)

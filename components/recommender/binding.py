@@ -22,6 +22,7 @@ from watchnext.components.recommender.filters import matching
 from watchnext.components.recommender.funnel import Funnel
 from watchnext.components.recommender.model import Model
 from watchnext.core import columns as c
+from watchnext.core.settings.pins import pinned_rules
 from watchnext.core.settings.serving import RuleSettings
 from watchnext.features import signals as s
 from watchnext.features.attributes import Catalog
@@ -65,7 +66,7 @@ class Binding:
         """`earlier`, a binding of the same snapshot, spares reading the inbox from the start."""
         started = time.thread_time()
         self.inbox, self.snapshot, self.layout = inbox, snapshot, snapshot.layout
-        self.rules = rules
+        self.rules = pinned_rules(rules, model.facts.pins)
         self.quotas: dict[str, int] = dict(zip(model.sources, model.quotas.tolist(), strict=True))
         self.lock = threading.Lock()
         """Held by a request, and by a change in place."""
@@ -211,6 +212,7 @@ class Binding:
         edited = edited.unique(c.ITEM, keep="first")
         schema = items.catalog.frame.schema
         self._edited = edited.cast({n: schema[n] for n in edited.columns if n in schema})
+        items.catalog.edited = self._edited
         self._masks.clear()
 
 

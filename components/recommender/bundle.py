@@ -19,7 +19,7 @@ FORMAT = 1
 MANIFEST, MANIFEST_DIGEST, ITEMS = "manifest.json", "manifest.sha256", "items.parquet"
 SHIPPED, EVALUATED = "shipped", "evaluated"
 # The settings that make a model. The others belong to the workspace, and may hold addresses.
-MODEL_SETTINGS = {"objectives", "features", "retrieval", "ranker", "training"}
+MODEL_SETTINGS = {"objectives", "plugins", "features", "retrieval", "ranker", "training"}
 
 
 class Diagnostics(BaseModel):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 from watchnext.components.ranking.ranker import Side
 from watchnext.components.ranking.relevance import log_popularity, source_features
 from watchnext.components.recommender.model import TRENDING, Model
+from watchnext.components.recommender.own_rules import unhidden
 from watchnext.components.recommender.rules import Ranking, Rules
 from watchnext.components.retrieval.pool import DEPTH, Pool, Shortlists
 from watchnext.components.retrieval.popular import trending_scores
 from watchnext.components.retrieval.source import Nominations
+from watchnext.core.settings.pins import pinned_rules
 from watchnext.core.settings.serving import RuleSettings
 from watchnext.features import definitions
 from watchnext.features.clock import FOREVER
@@ -60,7 +63,9 @@ class Funnel:
 
     def __init__(self, model: Model, items: Items, rules: RuleSettings | None = None) -> None:
         self.model, self.items = model, items
-        self.rules = Rules.of(rules or model.settings.serving.rules)
+        self.rules = Rules.of(
+            pinned_rules(rules or model.settings.serving.rules, model.facts.pins), model.settings
+        )
         self.trending = trending_scores(items, model.facts.half_life)
         self._sources = [source.bind(items, self.trending) for source in model.sources.values()]
         self._weights = np.array(list(model.weights.values()), np.float32)
@@ -88,7 +93,7 @@ class Funnel:
     ) -> Scored:
         """Every candidate, with the first `k` in their final order. `done` hears of each stage."""
         blocked = [*(rule(queries) for rule in self.rules.filters), *excluded]
-        pool = self.candidates(queries, k, blocked, allowed)
+        pool = self.showable(queries, k, blocked, allowed)
         done("candidates")
         scored = self.score(queries, pool)
         done("ranker")
@@ -123,6 +128,13 @@ class Funnel:
         item = np.append(uploads, old.item[kept])
         strength = np.append(np.ones(len(uploads), np.float32), old.strength[kept])
         self._sources[source] = lambda queries, _: Nominations.shared(item, strength, len(queries))
+
+    def showable(
+        self, queries: Queries, k: int, blocked: Sequence[Lists], allowed: Array | None
+    ) -> Pool:
+        """The `candidates` that no plug-in hides."""
+        search = partial(self.candidates, allowed=allowed)
+        return unhidden(self.rules.hiders, search, self.items, queries, k, blocked)
 
     def candidates(
         self, queries: Queries, k: int, blocked: Sequence[Lists], allowed: Array | None = None
@@ -184,7 +196,9 @@ class Funnel:
         ranker, priors = self.model.ranker, self.model.facts.shape.priors
         asked = ranker.query_quantiles(definitions.query_features(queries, priors))
         pair = ranker.pair_quantiles(
-            definitions.pair_features(queries, self.items.catalog, pool.query, pool.item)
+            definitions.pair_features(
+                queries, self.items.catalog, pool.query, pool.item, self.model.own
+            )
         )
         if items is None:
             index = torch.from_numpy(pool.item)

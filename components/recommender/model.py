@@ -4,6 +4,7 @@ import numpy as np
 from pydantic import BaseModel
 from torch import nn
 
+from watchnext.components.plugins.learnt import own_features, own_sources
 from watchnext.components.ranking.ranker import Ranker, Shape
 from watchnext.components.ranking.relevance import Relevance
 from watchnext.components.retrieval.cowatch import CoWatch
@@ -13,6 +14,7 @@ from watchnext.components.retrieval.popular import DEFAULT_HALF_LIFE, Fresh, Kin
 from watchnext.components.retrieval.source import Source
 from watchnext.components.training.embedding import IdTable
 from watchnext.core.settings import Settings
+from watchnext.core.settings.pins import Pin
 from watchnext.features.ids import Array
 
 RELEVANCE = "relevance"
@@ -31,6 +33,8 @@ class Facts(BaseModel):
     half_life: str = DEFAULT_HALF_LIFE
     weights: dict[str, float] = {}
     """Fitted exponents of the final score."""
+    pins: dict[str, Pin] = {}
+    """The weights and rules in which it departs from `watchnext.yaml`."""
 
 
 class Model(nn.Module):
@@ -49,8 +53,11 @@ class Model(nn.Module):
         }
         wanted: dict[str, int] = {name: size for name, size in retrieval.sources.items() if size}
         self.sources = {n: s for n, s in known.items() if n in wanted or n == TRENDING}
-        self.quotas: Array = np.array([wanted.get(name, 0) for name in self.sources])
         self.retrieval = nn.ModuleDict(self.sources)
+        for name, source in own_sources(settings).items():
+            self.sources[name], wanted[name] = source, source.part.size
+        self.quotas: Array = np.array([wanted.get(name, 0) for name in self.sources])
+        self.own = own_features(settings)
         self.ranker = Ranker(settings, shape)
         self.relevance = Relevance(shape, len(self.sources))
         self.eval()

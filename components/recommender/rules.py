@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numba import njit
 
+from watchnext.components.plugins.parts import parts_of
+from watchnext.components.recommender.own_rules import OwnRule
+from watchnext.core.settings import Settings
 from watchnext.core.settings.serving import RuleSettings
 from watchnext.features.clock import SECOND
 from watchnext.features.ids import Array, Lists, entries
@@ -14,6 +17,7 @@ from watchnext.features.state import Items, Queries
 
 # Variety is judged among this many places in a row, so a long list is as varied as a short one.
 WINDOW = 10
+NO_PLUGINS = Settings()
 
 
 @dataclass(frozen=True)
@@ -45,17 +49,20 @@ Reranker = Callable[[Ranking], Array]
 class Rules:
     filters: Sequence[Filter]
     rerankers: Sequence[Reranker]
+    hiders: Sequence[OwnRule] = ()
 
     @classmethod
-    def of(cls, settings: RuleSettings) -> "Rules":
-        rerankers: list[Reranker] = []
+    def of(cls, settings: RuleSettings, model: Settings = NO_PLUGINS) -> "Rules":
+        """Plug-ins re-rank first, so that the built-in limits hold whatever they do."""
+        hiders = [OwnRule(part, model) for part in parts_of(model, "hide")]
+        rerankers: list[Reranker] = [OwnRule(part, model) for part in parts_of(model, "rerank")]
         if settings.repeat_after_minutes:
             rerankers.append(JustShown(int(settings.repeat_after_minutes * 60 * SECOND)))
         if settings.topic_discount:
             rerankers.append(Variety("tags", discount=settings.topic_discount))
         if settings.per_channel < WINDOW:
             rerankers.append(Variety("channels", cap=settings.per_channel))
-        return cls([watched, disliked] if settings.hide_watched else [disliked], rerankers)
+        return cls([watched, disliked] if settings.hide_watched else [disliked], rerankers, hiders)
 
     def rerank(self, ranking: Ranking) -> tuple[Array, Array]:
         """The final order of the pairs, and their scores in that order."""

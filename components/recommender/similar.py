@@ -25,7 +25,7 @@ def similar_items(
     funnel: Funnel, query: Queries, k: int, excluded: Sequence[Lists], allowed: Array | None
 ) -> tuple[Pool, Array]:
     """Items and scores, best first, for one query that has watched just that video."""
-    pool = funnel.candidates(query, k, [query.watched, *excluded], allowed)
+    pool = funnel.showable(query, k, [query.watched, *excluded], allowed)
     weights = np.array([WEIGHTS.get(name, 0.0) for name in funnel.model.sources])
     score = np.where(pool.rank > 0, 1 / (pool.rank + RANK_OFFSET), 0) @ weights
     best = np.argsort(-score, kind="stable")[:k]

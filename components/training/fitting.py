@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from watchnext.components.plugins.learnt import own_features
 from watchnext.components.ranking.clusters import user_clusters
 from watchnext.components.ranking.examples import Examples, survey
 from watchnext.components.recommender.model import Facts, Model
@@ -68,7 +69,7 @@ def caught_up(model: Model, log: Log) -> Model:
 def new_model(log: Log, settings: Settings, timeline: Timeline) -> Model:
     torch.manual_seed(settings.training.seed)
     rows = log.between(0, timeline.validation)
-    shape, features = survey(log, rows[-RANKER_EXAMPLES:])
+    shape, features = survey(log, rows[-RANKER_EXAMPLES:], own_features(settings))
     span = len(log.between(0, timeline.end))
     model = Model(settings, Facts(shape=shape, span=span, seen_until=timeline.validation))
     ranker = model.ranker
@@ -87,7 +88,7 @@ def fit_ranker(model: Model, log: Log, timeline: Timeline) -> dict[str, list[flo
     ranker.adopt(vocabularies(log, rows, settings.retrieval.vocabulary))
     if settings.ranker.cut == "cluster" and settings.ranker.formulation != "item":
         ranker.cluster.adopt(*user_clusters(log, rows, settings.training.seed))
-    examples = Examples(ranker, model.facts.shape.priors, log, np.append(rows, checks))
+    examples = Examples(ranker, model.facts.shape.priors, log, np.append(rows, checks), model.own)
     ranker.heads.fit(examples.labels[: len(rows)])
     fitted, held = np.split(np.arange(len(examples.rows)), [len(rows)])
     training = settings.training
@@ -115,7 +116,7 @@ def advance_ranker(model: Model, log: Log, start: int, until: int) -> dict[str, 
     ranker.adopt(vocabularies(log, span, settings.retrieval.vocabulary))
     # One pass, and no older rows: on those the embeddings look better than they are.
     recent = span[-max(len(new), CALIBRATION_ROWS) :]
-    examples = Examples(ranker, model.facts.shape.priors, log, recent)
+    examples = Examples(ranker, model.facts.shape.priors, log, recent, model.own)
     every = np.arange(len(recent))
     task = examples.task(
         every[-len(new) :], training, loop.batch_size_for(model.facts.span, training)

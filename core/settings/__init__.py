@@ -1,12 +1,14 @@
 """`watchnext.yaml`, validated."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError, model_validator
+from pydantic import ValidationError, field_validator, model_validator
 
+from watchnext.core import columns as c
 from watchnext.core.errors import SettingsError
 from watchnext.core.settings.compute import ComputeSettings
 from watchnext.core.settings.data import DataSettings
@@ -17,7 +19,8 @@ from watchnext.core.settings.models import (
     RetrievalSettings,
     TrainingSettings,
 )
-from watchnext.core.settings.objectives import Objective
+from watchnext.core.settings.objectives import Objective, with_observed
+from watchnext.core.settings.plugins import Plugin
 from watchnext.core.settings.rollout import RolloutSettings, ScheduleSettings
 from watchnext.core.settings.section import Section
 from watchnext.core.settings.serving import ServingSettings
@@ -28,6 +31,8 @@ S = TypeVar("S", bound=Section)
 class Settings(Section):
     data: DataSettings = DataSettings()
     objectives: dict[str, Objective] = {}
+    plugins: list[Plugin] = []
+    """Python modules in the workspace that add features, sources, rules or gates."""
     features: FeatureSettings = FeatureSettings()
     retrieval: RetrievalSettings = RetrievalSettings()
     ranker: RankerSettings = RankerSettings()
@@ -37,6 +42,29 @@ class Settings(Section):
     rollout: RolloutSettings = RolloutSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     compute: ComputeSettings = ComputeSettings()
+
+    @property
+    def logged(self) -> dict[str, Objective]:
+        """The objectives that are columns of the log. Only these enter histories."""
+        return {name: each for name, each in self.objectives.items() if not each.expression}
+
+    @field_validator("objectives", mode="before")
+    @classmethod
+    def _expressions_follow_their_columns(cls, given: Any) -> Any:
+        return with_observed(given) if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _names_are_free(self) -> "Settings":
+        taken = {name for name in vars(c).values() if isinstance(name, str)}
+        for name in self.features.context.keys() & {*taken, *self.objectives, "request", "place"}:
+            raise ValueError(f"features.context.{name}: that name is taken; map it to another")
+        for name in self.objectives.keys() - self.logged.keys():
+            if name in taken or not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name):
+                raise ValueError(
+                    f"objectives.{name}: give an expression a new name, in lower-case words joined "
+                    "by underscores"
+                )
+        return self
 
     @model_validator(mode="after")
     def _objectives_fit(self) -> "Settings":

@@ -11,6 +11,8 @@ from pydantic import (
     field_validator,
 )
 
+from watchnext.core import columns as c
+from watchnext.core.settings.data import Name
 from watchnext.core.settings.section import Section
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -31,6 +33,14 @@ class FeatureSettings(Section):
     """How many of a user's latest events of each kind the features see."""
     engaged_users: PositiveInt = 64
     """How many of a video's engaged users are kept, spread evenly over its life."""
+    context: dict[Name, Literal["categorical", "numeric"]] = {}
+    """Columns of the events that are known when a list is asked for, as in {price: numeric}."""
+
+    @property
+    def context_columns(self) -> dict[str, str]:
+        """The lake's name for each."""
+        endings = {"categorical": c.CATEGORY, "numeric": c.NUMBER}
+        return {name: name + endings[kind] for name, kind in self.context.items()}
 
 
 class NetworkSettings(Section):

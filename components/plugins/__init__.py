@@ -1,0 +1,1 @@
+"""A workspace's own features, sources, rules and gates."""
