@@ -81,17 +81,11 @@ def _fields(candidate: "Candidate") -> dict[str, object]:
 
 
 def _measures(candidate: "Candidate") -> str:
-    metrics = candidate.metrics
-    shown = {"NDCG@10": "ndcg_at_10", "NDCG@10 of trending": "source.trending.ndcg_at_10"}
-    for key in metrics:
-        objective, _, measure = key.partition(".")
-        if measure in ("auc", "rmse"):
-            shown[f"{objective} {measure.upper()}"] = key
+    from watchnext.components.evaluation.headline import headline
+
     lines = [
-        f"  {label:24}{metrics[key]:8.4g}  "
-        f"({metrics[f'{key}.low']:.3g} to {metrics[f'{key}.high']:.3g})"
-        for label, key in shown.items()
-        if key in metrics
+        f"  {name:24}{value:8.4g}  ({low:.3g} to {high:.3g})"
+        for name, value, low, high in headline(candidate.metrics)
     ]
     return "\n".join(
         ["On the held-out events:", *lines] if lines else ["No event could be held out."]

@@ -45,6 +45,12 @@ class Guard:
                 "if you use those calls."
             )
 
+    def role_of(self, key: str) -> Role | None:
+        given = key.strip().encode()
+        return next(
+            (r for r, known in self.keys.items() if hmac.compare_digest(known, given)), None
+        )
+
     def check(self, scope: Scope, role: Role | None) -> None:
         """Raises unless the caller may act in this role. None is open to whoever may connect."""
         headers = Headers(scope=scope)
@@ -53,11 +59,9 @@ class Guard:
         if role is None:
             return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = (token if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip()
-        held = [
-            r for r, key in self.keys.items() if hmac.compare_digest(key, given.encode("latin-1"))
-        ]
-        if role in held or (role == "view" and "admin" in held):
+        given = token if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+        held = self.role_of(given)
+        if held == role or (role, held) == ("view", "admin"):
             return None
         needed = (
             f"This call needs the key in {KEY_VARIABLES[role]}, as `Authorization: Bearer KEY`."

@@ -37,7 +37,7 @@ def background(
     ready: str,
     log: Path,
     environment: Mapping[str, str] | None = None,
-) -> Iterator[None]:
+) -> Iterator[subprocess.Popen[bytes]]:
     """Runs `python -m MODULE…`, and enters the block once the path `ready` answers on loopback."""
     free_port(port)
     log.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +62,7 @@ def background(
             if process.poll() is not None or time.monotonic() > deadline:
                 raise WatchnextError(f"The server on port {port} did not start. See {log}.")
             time.sleep(0.2)
-        yield
+        yield process
     finally:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):

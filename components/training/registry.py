@@ -129,9 +129,7 @@ class Registry:
         ]
 
     def local_versions(self) -> list[str]:
-        """The versions that can be served without MLflow, oldest first."""
-        folders = self.workspace.bundle("0").parent.glob("[0-9]*")
-        return sorted((folder.name for folder in folders if folder.name.isdigit()), key=int)
+        return local_versions(self.workspace)
 
     def tag(self, version: str, tags: Mapping[str, object]) -> None:
         with self.store.connected() as client:
@@ -226,6 +224,12 @@ class Registry:
         owner, ours = json.loads(signature), json.loads(self._signature())
         moved = owner["host"] == ours["host"] and _identity(Path(owner["root"])) != owner["id"]
         return bool(owner["id"] == ours["id"] and (owner["root"] == ours["root"] or moved))
+
+
+def local_versions(workspace: Workspace) -> list[str]:
+    """The versions that can be served without MLflow or its settings, oldest first."""
+    folders = workspace.bundle("0").parent.glob("[0-9]*")
+    return sorted((folder.name for folder in folders if folder.name.isdigit()), key=int)
 
 
 def _identity(root: Path) -> str | None:
