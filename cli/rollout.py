@@ -39,13 +39,19 @@ def start(
     external: Annotated[
         bool, typer.Option("--external", help="Test against your own recommender.")
     ] = False,
+    metric: Annotated[
+        str | None,
+        typer.Option(
+            metavar="OBJECTIVE", help="What decides this experiment. [default: rollout.metric]"
+        ),
+    ] = None,
     workspace: WorkspaceOption = Path(),
 ) -> None:
     """Start an experiment on a version."""
     from watchnext.components.experiments import release
 
     opened = _open(workspace)
-    release.start(opened, version, force, external)
+    release.start(opened, version, force, external, metric)
     _show(opened, workspace)
 
 

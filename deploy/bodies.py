@@ -93,11 +93,12 @@ class Upload(BaseModel):
 def upload_model(settings: Settings, table: Table) -> type[Upload]:
     """`{"events": [...]}` or `{"items": [...]}`, with this workspace's objectives or attributes."""
     base: type[BaseModel] = Event if table == "events" else Item
-    kinds = Mapping.of(settings, table, standard=True).kinds
-    stored = (*KINDS[table], *settings.objectives) if table == "events" else kinds
+    mapping = Mapping.of(settings, table, standard=True)
+    kinds = mapping.kinds
+    stored = (*KINDS[table], *settings.logged, *mapping.context) if table == "events" else kinds
     # A column may be called `copy` or `schema`, which a model's own attribute cannot.
     fields: dict[str, Any] = {
-        (f"{name}_" if hasattr(BaseModel, name) else name): (
+        mapping.context.get(name, f"{name}_" if hasattr(BaseModel, name) else name): (
             Annotated[_TYPES[kinds[name]] | None, BeforeValidator(_blank_is_absent)]
             if kinds[name] in ("id", "category")
             else _TYPES[kinds[name]] | None,

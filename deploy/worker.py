@@ -66,6 +66,7 @@ class Worker:
     async def reply(self, call: str, ask: Ask) -> dict[str, Any]:
         started, now, lineup = time.perf_counter(), wall_clock(), self.fleet.lineup
         assigned, model = lineup.route(ask.user_id)
+        ask.settle_context(self.home.settings.features.context)
         served = Served(
             now,
             new_request_id(now),

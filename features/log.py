@@ -11,11 +11,13 @@ from numba import njit
 
 from watchnext.core import columns as c
 from watchnext.core.settings import Settings
+from watchnext.features import context
 from watchnext.features import signals as s
 from watchnext.features.attributes import Attributes, Catalog
 from watchnext.features.clock import FOREVER, NEVER, clock_at, micros
 from watchnext.features.definitions import DECAY_RATES, Priors, popularity
 from watchnext.features.exposure import Exposure, slots_in
+from watchnext.features.expressions import with_expressions
 from watchnext.features.history import History, last
 from watchnext.features.ids import Array, Ids, Lists
 from watchnext.features.state import Items, Queries
@@ -45,7 +47,7 @@ class Log:
         def ids(*names: str) -> Ids:
             return Ids.distinct(*(f[name] for f in frames for name in names if name in f.columns))
 
-        self.objectives, self.limits = settings.objectives, settings.features
+        self.objectives, self.limits, self._settings = settings.logged, settings.features, settings
         self.kinds = s.kinds_for(self.objectives)
         self.catalog = Catalog(ids(c.ITEM, c.CONTEXT_ITEM), items)
         self.users = Attributes(ids(c.USER), users, c.USER)
@@ -113,12 +115,17 @@ class Log:
 
     def queries_at(self, rows: Array) -> Queries:
         """The requests that led to these impressions."""
-        context: dict[str, Any] = {name: lists.take(rows) for name, lists in self._contexts.items()}
-        return replace(self.queries(self.user[rows], self.page_time[rows]), **context)
+        given = {name: part.take(rows) for name, part in self._contexts.items()}
+        return replace(self.queries(self.user[rows], self.page_time[rows]), **given)
 
     @cached_property
-    def _contexts(self) -> dict[str, Lists]:
-        return contexts(self.rows, self.catalog.ids)
+    def _contexts(self) -> dict[str, Any]:
+        return contexts(context.sometimes_absent(self.rows, self._settings), self.catalog.ids)
+
+    @cached_property
+    def outcomes(self) -> pl.DataFrame:
+        """`rows`, with a column for each objective that is an expression."""
+        return with_expressions(self.rows, self.catalog, self._settings)
 
     def queries(self, user: Array, time: Array) -> Queries:
         """Requests with no context. `user` holds indices."""
@@ -199,8 +206,10 @@ def impressions(events: pl.DataFrame, users: Ids, items: Ids) -> pl.DataFrame:
 
 def contexts(frame: pl.DataFrame, items: Ids) -> dict[str, Any]:
     """The fields of `Queries` that these rows' context columns fill."""
-    found = {}
-    if named := [pl.lit(f"{name}=") + pl.col(name) for name in c.CONTEXT if name in frame.columns]:
+    found: dict[str, Any] = {}
+    if (numbers := context.numbers_in(frame)) is not None:
+        found["context_numbers"] = numbers
+    if named := context.tokens(frame.columns):
         found["context"] = Lists.of(
             frame.select(pl.concat_list(named).list.drop_nulls()).to_series()
         )

@@ -72,7 +72,11 @@ def init_workspace(
                 if any(override.startswith(f"data.{table}.{key}=") for override in overrides):
                     chosen[key] = getattr(source, key)
             if table == "events":
-                own = {name: name for name in given.objectives if name not in KINDS[table]}
+                own = {
+                    name: name
+                    for name in (*given.logged, *given.features.context)
+                    if name not in KINDS[table]
+                }
                 chosen["columns"] = own | source.columns
             samples[table] = take_sample(table, type(source)(**chosen), root)
     sources: dict[str, Source] = {

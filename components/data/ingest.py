@@ -192,7 +192,12 @@ def _days(rows: pl.DataFrame, columns: list[str]) -> dict[str, pl.DataFrame]:
 
 def _live_events(live: pl.DataFrame) -> pl.DataFrame:
     feedback = feedback_in(live.columns)
-    kept = (*DESCRIPTIVE, *feedback, *map(c.happened_at, feedback))
+    kept = (
+        *DESCRIPTIVE,
+        *feedback,
+        *map(c.happened_at, feedback),
+        *filter(c.is_context, live.columns),
+    )
     rows = live.select(pl.col(name).cast(event_type(name)) for name in live.columns if name in kept)
     if rows[c.USER].has_nulls() or rows[c.TIME].has_nulls():
         raise DataError("A live event has no user_id or no timestamp.")
@@ -263,7 +268,7 @@ def _require_usable(lake: Lake, batch: Batch) -> None:
             else "The lake has no events. Set data.events.path, or ingest with --events FILE."
         )
     feedback = feedback_in(lake.columns(batches))
-    for name in settings.objectives:
+    for name in settings.logged:
         if name not in feedback:
             raise SettingsError(
                 f"objectives.{name}: the events have no values for {name} (their feedback: "

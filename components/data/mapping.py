@@ -1,7 +1,7 @@
 """Turns a source's cells into the lake's columns, and sets aside the rows that cannot be read."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Final
 
@@ -40,6 +40,8 @@ class Mapping:
     kinds: dict[str, Kind]
     required: tuple[str, ...]
     watches_click: bool = False
+    context: dict[str, str] = field(default_factory=dict)
+    """For each of the workspace's own context columns, the name under which it is stored."""
 
     @classmethod
     def of(cls, settings: Settings, table: Table, standard: bool = False) -> "Mapping":
@@ -60,7 +62,7 @@ class Mapping:
                 kinds.setdefault(plain(name), "number" if name in source.numeric else "category")
         elif isinstance(source, EventSource):
             by_kind: dict[str, Kind] = {"binary": "flag", "watch_time": "seconds"}
-            for name, objective in settings.objectives.items():
+            for name, objective in settings.logged.items():
                 if name != plain(name):
                     raise SettingsError(
                         f"objectives.{name}: call it {plain(name)}, and map that to the column "
@@ -69,12 +71,20 @@ class Mapping:
                 kinds.setdefault(name, by_kind.get(objective.kind, "number"))
                 if name not in source.event_types.values():
                     columns.setdefault(name, name)
+            for name, kind in settings.features.context.items():
+                if name in kinds:
+                    raise SettingsError(
+                        f"features.context.{name}: that name is taken; map it to another."
+                    )
+                kinds[name] = "number" if kind == "numeric" else "category"
+                columns.setdefault(name, name)
             if source.event_types:
                 columns.setdefault(EVENT_TYPE, EVENT_TYPE)
             for name in columns:
                 kinds.setdefault(name, "feedback")
         clicks = standard and table == "events" and c.CLICK in settings.objectives
-        return cls(table, source, columns, kinds, REQUIRED[table], clicks)
+        context = settings.features.context_columns if table == "events" else {}
+        return cls(table, source, columns, kinds, REQUIRED[table], clicks, context)
 
     def is_header(self, names: list[str]) -> bool:
         present = set(map(squashed, names))
@@ -137,6 +147,7 @@ class Mapping:
 
     def _convert(self, cells: pl.DataFrame, origin: str) -> tuple[pl.DataFrame, pl.DataFrame]:
         rows, reasons = self.parse(cells, origin)
+        rows = rows.rename(self.context, strict=False)
         blank = rows.select(pl.all_horizontal(pl.all().is_null())).to_series()
         unread = pl.coalesce(pl.lit(cells[FAULT]), *reasons)
         ignored = pl.lit(blank) & unread.is_null()

@@ -20,7 +20,9 @@ def read_pairs(workspace: Workspace, path: str | Path) -> pl.DataFrame:
     if not Path(path).is_file():
         raise DataError(f"{path} is not a file.")
     events = Mapping.of(workspace.settings, "events", standard=True)
-    columns = {name: column for name, column in events.columns.items() if name in _USED}
+    columns = {
+        name: column for name, column in events.columns.items() if name in (*_USED, *events.context)
+    }
     mapping = replace(events, columns=columns, required=(c.USER, c.ITEM), watches_click=False)
     rows, rejected = mapping.read(
         read_chunks(Path(path), mapping.source, mapping.is_header), str(path)

@@ -92,7 +92,8 @@ def event_type(name: str) -> pl.DataType:
     special = {c.TIME: TIME_TYPE, c.POSITION: pl.Int32(), FOLLOWS: pl.Boolean()}
     if name.endswith(c.happened_at("")):
         return TIME_TYPE
-    return special.get(name, pl.String() if name in DESCRIPTIVE else pl.Float32())
+    text = name in DESCRIPTIVE or name.endswith(c.CATEGORY)
+    return special.get(name, pl.String() if text else pl.Float32())
 
 
 def plain(name: str) -> str:

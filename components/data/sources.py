@@ -104,6 +104,7 @@ def _digest(path: Path) -> str:
 def _settings(mapping: Mapping) -> list[str]:
     """Everything that decides how a row is read, one fact a line."""
     facts = [f"columns.{name}={plain(column)}" for name, column in mapping.columns.items()]
+    facts += [f"columns.{stored}=" for stored in mapping.context.values()]
     elsewhere = {"path", "query", "incremental", "columns", "categorical", "numeric"}
     for key, value in mapping.source.model_dump(exclude=elsewhere, exclude_defaults=True).items():
         entries = value.items() if isinstance(value, dict) else [("", value)]
@@ -260,7 +261,9 @@ def _require_mapped(manifest: Manifest, mapping: Mapping, arrivals: list[Arrival
     for batch in manifest.live:
         found.update(name for r in batch.readings if r.table == table for name in r.columns)
     for name, key in wanted.items():
-        if name not in found and name not in set(READ_ONLY) - {EVENT_TYPE}:
+        if not {name, mapping.context.get(name)} & found and name not in set(READ_ONLY) - {
+            EVENT_TYPE
+        }:
             raise SettingsError(
                 f"{source.path} has no column {mapping.columns[name]}. Check {key}."
             )

@@ -128,6 +128,7 @@ def _parts(staged: Path, table: Table) -> Iterator[pl.DataFrame]:
             yield from pl.read_parquet(file, glob=False).iter_slices(PART_ROWS)
     elif files := sorted(staged.glob("events/*/*.parquet")):
         rows = pl.scan_parquet(files, hive_partitioning=False, glob=False)
+        rows = rows.rename(lambda name: name.removesuffix(c.CATEGORY).removesuffix(c.NUMBER))
         yield from rows.collect_batches(chunk_size=PART_ROWS)
 
 

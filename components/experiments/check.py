@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from watchnext.components.data.feedback import all_events
+from watchnext.components.data.lake import Lake
 from watchnext.components.data.served import ServedLog
 from watchnext.components.experiments.decision import Decision, decide
 from watchnext.components.experiments.outcomes import measure
@@ -18,7 +19,10 @@ from watchnext.components.experiments.webhook import notify
 from watchnext.core import columns as c
 from watchnext.core.settings import Settings
 from watchnext.core.workspace import Workspace
+from watchnext.features.attributes import Catalog
 from watchnext.features.clock import micros, to_datetime, watermark
+from watchnext.features.expressions import with_expressions
+from watchnext.features.ids import Ids
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ def check(workspace: Workspace) -> Checked:
     decision, messages = None, []
     if deployment.salt:
         exposures, events = ServedLog(workspace).exposures(deployment.salt), all_events(workspace)
+        if workspace.settings.logged != workspace.settings.objectives:
+            items = Lake(workspace).items()
+            catalog = Catalog(Ids.distinct(items[c.ITEM]), items)
+            events = with_expressions(events, catalog, workspace.settings)
         decision, now = analyse(exposures, events, deployment, workspace.settings)
         evidence = save_analysis(workspace, deployment, decision.as_json())
         messages.append(_act(workspace, deployment, decision, evidence, now))

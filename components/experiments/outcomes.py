@@ -47,13 +47,13 @@ class Outcomes:
     measures: list[Measure]
 
 
-def primary_metric(settings: Settings) -> str:
-    chosen = settings.rollout.metric
+def primary_metric(settings: Settings, asked: str | None = None) -> str:
+    chosen, where = (asked, "--metric") if asked else (settings.rollout.metric, "rollout.metric")
     if chosen is None:
         return c.WATCH_SECONDS if c.WATCH_SECONDS in settings.objectives else c.CLICK
     if chosen != c.CLICK and chosen not in settings.objectives:
         raise SettingsError(
-            f"rollout.metric: {chosen} is not an objective. "
+            f"{where}: {chosen} is not an objective in watchnext.yaml. "
             f"Choose one of {', '.join(dict.fromkeys([c.CLICK, *settings.objectives]))}."
         )
     return chosen

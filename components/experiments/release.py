@@ -82,10 +82,14 @@ def next_place(now: Deployment, version: str, workspace: Workspace) -> tuple[Dep
 
 
 def start(
-    workspace: Workspace, version: str, force: bool = False, external: bool = False
+    workspace: Workspace,
+    version: str,
+    force: bool = False,
+    external: bool = False,
+    metric: str | None = None,
 ) -> Deployment:
     """Starts an experiment by hand. With nothing to compare with, the version becomes champion."""
-    gates = _gates(workspace, version)
+    gates, metric = _gates(workspace, version), primary_metric(workspace.settings, metric)
     if gates != "passed" and not force:
         raise ModelError(
             f"Version {version} did not pass its gates (they say: {gates}). "
@@ -106,7 +110,9 @@ def start(
                 "test it against your own recommender."
             )
         now = now.but(waiting=None if now.waiting == version else now.waiting)
-        changed = _challenged(now, version, workspace) if now.champion else crowned(now, version)
+        changed = (
+            _challenged(now, version, workspace, metric) if now.champion else crowned(now, version)
+        )
         forced = "" if gates == "passed" else f", overriding gates that say: {gates}"
         saved = record.write(changed, "start", f"Version {version} was started by hand{forced}.")
     announce(workspace, saved)
@@ -204,7 +210,9 @@ def _known(workspace: Workspace, now: Deployment) -> dict[str, Any] | None:
         return None
 
 
-def _challenged(now: Deployment, version: str, workspace: Workspace) -> Deployment:
+def _challenged(
+    now: Deployment, version: str, workspace: Workspace, metric: str | None = None
+) -> Deployment:
     steps, days = workspace.settings.rollout.steps, workspace.settings.rollout.deadline_days
     if days >= workspace.settings.serving.keep_days:
         raise SettingsError(
@@ -216,7 +224,7 @@ def _challenged(now: Deployment, version: str, workspace: Workspace) -> Deployme
         share=steps[0],
         steps=steps,
         salt=uuid.uuid4().hex,
-        metric=primary_metric(workspace.settings),
+        metric=primary_metric(workspace.settings, metric),
         started_at=datetime.now(UTC),
     )
 

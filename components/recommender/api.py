@@ -123,6 +123,7 @@ class Recommender:
             ask = kind(**fields)
         except ValidationError as error:
             raise DataError(f"{problems(error)}.") from None
+        ask.settle_context(self.settings.features.context)
         self.refresh()
         (answer,) = self.answer([ask])
         return explained(answer.item_ids, answer.detail)

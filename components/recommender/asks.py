@@ -1,8 +1,9 @@
 """What a caller can ask for, over HTTP or in Python, and the limits on it."""
 
 import base64
+from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Annotated, Final
+from typing import Annotated, Any, Final
 
 import orjson
 from pydantic import (
@@ -15,6 +16,9 @@ from pydantic import (
     ValidationError,
 )
 from typing_extensions import TypedDict
+
+from watchnext.components.data.values import LARGEST
+from watchnext.core.errors import DataError
 
 MAX_K: Final = 1_000
 MAX_IDS: Final = 5_000
@@ -48,6 +52,7 @@ Conditions = Annotated[
     dict[Id, Value | Annotated[list[Value], Field(max_length=MAX_IDS)] | Range],
     Field(max_length=20),
 ]
+_PerItem = Annotated[list[float | None], Field(max_length=MAX_IDS)]
 _PAGES: Final = TypeAdapter(IdList)
 
 
@@ -63,10 +68,49 @@ class Ask(BaseModel):
     region: Id | None = None
     context_item_id: Id | None = None
     """The video being watched."""
+    context: Annotated[dict[Id, Value | _PerItem | None], Field(max_length=100)] | None = None
+    """The columns under `features.context`. In `/rank`, a list has a number for each video."""
     history: IdList | None = None
     """Videos just watched that have not been posted as events, oldest first."""
     explain: bool = False
     """Add each video's sources and predictions."""
+
+    def settle_context(self, kinds: Mapping[str, str]) -> None:
+        """Gives each value the type that the lake would store, and drops those that are null."""
+        if not self.context:
+            return
+        settled: dict[str, Any] = {}
+        for name, value in self.context.items():
+            if name not in kinds:
+                known = ", ".join(kinds) or "nothing"
+                raise DataError(f"context.{name}: unknown. features.context names {known}.")
+            if isinstance(value, list) and (
+                kinds[name] != "numeric"
+                or not isinstance(self, RankAsk)
+                or len(value) != len(self.item_ids)
+            ):
+                raise DataError(f"context.{name}: a list is for /rank, with a number for each id.")
+            if value is None:
+                continue
+            if kinds[name] == "categorical":
+                settled[name] = category(value)
+            elif isinstance(value, str) or any(
+                abs(x or 0) >= LARGEST for x in (value if isinstance(value, list) else [value])
+            ):
+                raise DataError(f"context.{name}: give a number, smaller than {LARGEST:g}.")
+            else:
+                settled[name] = value if isinstance(value, list) else float(value)
+        self.context = settled
+
+
+def category(value: Any) -> str:
+    """As a file's cell is read, so that `true` and `4.0` are the categories of the log."""
+    whole = isinstance(value, float) and value.is_integer()
+    return (
+        str(value).lower()
+        if isinstance(value, bool)
+        else str(int(value) if whole else value).strip()
+    )
 
 
 class ListAsk(Ask):

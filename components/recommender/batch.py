@@ -12,6 +12,7 @@ from watchnext.components.recommender.model import Model
 from watchnext.core import columns as c
 from watchnext.core.progress import track
 from watchnext.features.clock import NEVER, micros
+from watchnext.features.context import only_used
 from watchnext.features.log import Log, contexts
 
 READ_BATCH = 1_000 * BATCH
@@ -50,7 +51,9 @@ def score_pairs(model: Model, log: Log, pairs: pl.DataFrame) -> pl.DataFrame:
     time = np.where(time > NEVER, time, log.end)
     user, item = log.users.ids.index(pairs[c.USER]), log.catalog.ids.index(pairs[c.ITEM])
     # Rows of one request share its sources' work.
-    request = pairs.select(c.USER, pl.col(set(pairs.columns) & {*c.CONTEXT, c.CONTEXT_ITEM}))
+    pairs = only_used(pairs, model.settings)
+    named = {*c.CONTEXT, c.CONTEXT_ITEM, *filter(c.is_context, pairs.columns)}
+    request = pairs.select(c.USER, pl.col(sorted(named & set(pairs.columns))))
     request = request.with_columns(pl.Series(c.TIME, time)).select(
         pl.struct(pl.all()).rank("dense")
     )

@@ -15,6 +15,7 @@ from watchnext.components.recommender.funnel import FRESH, Scored
 from watchnext.components.recommender.rules import WINDOW
 from watchnext.components.recommender.similar import similar_items
 from watchnext.components.recommender.users import Asker
+from watchnext.features.attributes import Features
 from watchnext.features.clock import HOUR
 from watchnext.features.ids import Array, Lists
 from watchnext.features.rows import Context
@@ -61,7 +62,19 @@ class Calls:
         self.done("features")
         pool = funnel.locate(queries, np.zeros(len(item), np.int64), item)
         self.done("candidates")
-        scored = funnel.score(queries, pool).top(len(item))
+        if each := {n: v for n, v in (ask.context or {}).items() if isinstance(v, list)}:
+            # With values of its own, each video is scored as a request of its own.
+            given = self.binding.ids.index(ask.item_ids)
+            order = np.argsort(given, kind="stable")
+            places = order[np.searchsorted(given[order], item)]
+            numbers = Features(tuple(each), np.array([*each.values()], np.float32).T[places])
+            queries = queries.take(pool.query)
+            shared = [] if queries.context_numbers is None else [queries.context_numbers]
+            queries = replace(queries, context_numbers=Features.join(*shared, numbers))
+            scored = funnel.score(queries, replace(pool, query=np.arange(len(item))))
+            scored = replace(scored, pool=pool).top(len(item))
+        else:
+            scored = funnel.score(queries, pool).top(len(item))
         self.done("ranker")
         unknown = [names[place] for place in np.flatnonzero(index < 0)]
         score = np.append(scored.score, np.zeros(len(unknown)))

@@ -40,8 +40,9 @@ def refresh_features(workspace: Workspace, log: Log | None = None) -> int:
 def feature_origin(workspace: Workspace) -> dict[str, Any]:
     """All that the stored features depend on."""
     lake, settings = Lake(workspace), workspace.settings
-    objectives = {n: o.model_dump(exclude={"weight"}) for n, o in settings.objectives.items()}
-    chosen = (objectives, settings.features, settings.data.items, settings.data.users)
+    objectives = {n: o.model_dump(exclude={"weight"}) for n, o in settings.logged.items()}
+    limits = settings.features.model_dump(exclude={"context"})
+    chosen = (objectives, limits, settings.data.items, settings.data.users)
     return {
         "batches": [batch.number for batch in lake.batches()],
         "revision": lake.revision(),

@@ -68,9 +68,16 @@ class Users:
             known = {*row.get("watched_item_ids", ()), *(item for item, _ in live)}
             told = [item for item in ask.history if item not in known]
             changes += [(WATCH, item, moment + n, 1, 1) for n, item in enumerate(told, -len(told))]
+        # A model that was trained without a column must not meet it.
+        used = binding.funnel.model.settings.features.context
+        own = {
+            n: v for n, v in (ask.context or {}).items() if n in used and isinstance(v, str | float)
+        }
         return Asker(
             changed_user(row, changes, binding.impression_amount),
-            Context(ask.user_id, moment, ask.device, ask.surface, ask.region, ask.context_item_id),
+            Context(
+                ask.user_id, moment, ask.device, ask.surface, ask.region, ask.context_item_id, own
+            ),
             [item for item, at in live if at >= moment],
             degraded,
         )
