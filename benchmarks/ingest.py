@@ -1,6 +1,6 @@
 """How ingest's time and memory grow: `python -m benchmarks.ingest [ROWS]`, on generated CSV.
 
-It measures stage, validate and commit, each batch in a new process and without import time.
+It measures all that `watchnext ingest` does, each batch in a new process and without import time.
 """
 
 import json
@@ -13,13 +13,16 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import polars as pl
 
 from watchnext.components.data.infer import init_workspace
 from watchnext.components.data.ingest import commit, stage, validate
+from watchnext.components.recommender.refresh import refresh_features
 from watchnext.core.workspace import Workspace
+from watchnext.features.store import Store
 
 OUT = Path(__file__).parent / "out" / "ingest.json"
 PARTS = 10
@@ -49,23 +52,48 @@ def prepare(folder: Path, rows: int) -> None:
         write_week(folder / "logs" / f"{week:02d}.csv", week, rows // PARTS)
     for name in ("small", "large"):
         init_workspace(folder / name, folder / "logs" / "00.csv")
+    # A first ingest compiles the kernels, which would flatter the ratio.
+    write_week(folder / "first.csv", 0, 1_000)
+    ingest(
+        init_workspace(folder / "first", folder / "first.csv").workspace.root, folder / "first.csv"
+    )
 
 
 def ingest(root: Path, events: Path) -> dict[str, float]:
-    import_module("watchnext.components.data.validation")
-    workspace = Workspace.open(root)
+    for module in ("components.data.validation", "features.views"):
+        import_module(f"watchnext.{module}")
+    workspace, write, marks = Workspace.open(root), Store.write, []
+
+    def marked_write(*arguments: Any) -> int:
+        marks.append((time.process_time(), peak_gb()))
+        return write(*arguments)
+
     wall, cpu = time.perf_counter(), time.process_time()
     staged = stage(workspace, events)
     assert staged is not None
     validate(workspace, staged)
     batch = commit(workspace, staged)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    marks.append((time.process_time(), peak_gb()))
+    with patch.object(Store, "write", marked_write):
+        written = refresh_features(workspace)
+    (committed, lake_peak), (built, built_peak), end = *marks, time.process_time()
     return {
         "rows": batch.events,
+        "feast_rows": written,
         "seconds": round(time.perf_counter() - wall, 1),
-        "cpu_seconds": round(time.process_time() - cpu, 1),
-        "peak_gb": round(peak / (2**30 if sys.platform == "darwin" else 2**20), 2),
+        "cpu_seconds": round(end - cpu, 1),
+        "lake_cpu_seconds": round(committed - cpu, 1),
+        "features_cpu_seconds": round(built - committed, 1),
+        "feast_cpu_seconds": round(end - built, 1),
+        "peak_gb_after_lake": lake_peak,
+        "peak_gb_after_features": built_peak,
+        "peak_gb": peak_gb(),
     }
+
+
+def peak_gb() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return round(peak / (2**30 if sys.platform == "darwin" else 2**20), 2)
 
 
 def apart(function: Any, *arguments: Any) -> Any:
