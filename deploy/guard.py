@@ -45,8 +45,8 @@ class Guard:
                 "if you use those calls."
             )
 
-    def role_of(self, key: str) -> Role | None:
-        given = key.strip().encode()
+    def role_of(self, key: bytes) -> Role | None:
+        given = key.strip()
         return next(
             (r for r, known in self.keys.items() if hmac.compare_digest(known, given)), None
         )
@@ -60,7 +60,7 @@ class Guard:
             return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = token if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        held = self.role_of(given)
+        held = self.role_of(given.encode("latin-1"))
         if held == role or (role, held) == ("view", "admin"):
             return None
         needed = (
