@@ -19,3 +19,11 @@ class ModelError(WatchnextError):
 
 class PluginError(WatchnextError):
     """A plug-in cannot be loaded, failed, or gave what it must not."""
+
+
+class StoreError(WatchnextError):
+    """A database, an online store or a bucket cannot be read or written."""
+
+
+class BusyError(WatchnextError):
+    """Another command holds a lock."""

@@ -1,14 +1,18 @@
 """A folder with `watchnext.yaml`, `mlflow.yaml` and the state in `.watchnext/`."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
-from watchnext.core.errors import SettingsError, WatchnextError
+from watchnext.core.addresses import require_extra, server_url
+from watchnext.core.errors import BusyError, SettingsError
+from watchnext.core.files import in_bucket
 from watchnext.core.settings import Settings, load_settings
+from watchnext.core.writer import WriterLock, writer_lock
 
 SETTINGS_FILE = "watchnext.yaml"
 LOCK_WAIT_SECONDS = 5
@@ -41,8 +45,21 @@ class Workspace:
         return self.root / ".watchnext"
 
     @property
+    def files(self) -> Path:
+        """What every machine reads: in a bucket with `stores.files`, so use `core.files` on it."""
+        if not (written := self.settings.stores.files):
+            return self.state
+        require_extra("s3", "stores.files")
+        return in_bucket(server_url(written, "stores.files", ("s3",)))
+
+    @property
     def lake(self) -> Path:
-        return self.state / "lake"
+        return self.files / "lake"
+
+    @property
+    def scratch(self) -> Path:
+        """For files that one command's workers pass to each other."""
+        return self.files / "scratch"
 
     @property
     def feast(self) -> Path:
@@ -57,11 +74,15 @@ class Workspace:
     def writing(self) -> Iterator[None]:
         """Keeps other commands from changing the lake, features or models. Re-entrant."""
         self.state.mkdir(exist_ok=True)
-        lock = FileLock(self.state / "write.lock", thread_local=False, is_singleton=True)
+        lock: WriterLock | BaseFileLock
+        if database := self.settings.stores.database:
+            lock = writer_lock(database, os.getpid())
+        else:
+            lock = FileLock(self.state / "write.lock", thread_local=False, is_singleton=True)
         try:
             lock.acquire(timeout=LOCK_WAIT_SECONDS)
         except Timeout:
-            raise WatchnextError(
+            raise BusyError(
                 f"Another command is changing {self.root}. Try again when it has finished."
             ) from None
         try:

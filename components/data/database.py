@@ -11,6 +11,7 @@ from typing import Any, Final
 import polars as pl
 
 from watchnext.components.data.files import CHUNK_ROWS, numbered
+from watchnext.core.addresses import has_password
 from watchnext.core.errors import DataError, SettingsError
 from watchnext.core.settings.data import Source
 
@@ -21,10 +22,6 @@ OVERLAP: Final = 1_000
 
 def is_database(path: str) -> bool:
     return bool(re.match(r"(sqlite|postgres(ql)?)(\+\w+)?://|\$\{?\w+\}?$", path))
-
-
-def has_password(path: str) -> bool:
-    return bool(re.search(r"://[^/@]*:[^$].*@|[?&]password=[^$]", path))
 
 
 class Query:

@@ -34,7 +34,7 @@ def stage_all(
     """`stage`, with whatever the service has taken in since the last batch."""
     with workspace.writing():
         inbox, cursor = Inbox(workspace), Cursor.of(Lake(workspace).cursor())
-        if not (inbox.path.exists() or ServedLog(workspace).path.exists()):
+        if not (inbox.database.exists() or ServedLog(workspace).database.exists()):
             return stage(workspace, events, items, users)
         expired = wall_clock() - int(workspace.settings.serving.keep_days * DAY)
         done = {"events": cursor.settled, "signals": cursor.signals, "items": cursor.items}

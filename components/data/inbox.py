@@ -12,8 +12,6 @@ import orjson
 import polars as pl
 
 from watchnext.components.data.journal import Journal
-from watchnext.components.data.lake import Lake
-from watchnext.components.data.manifest import Manifest
 from watchnext.components.data.merge import merge_events
 from watchnext.components.data.schema import (
     DESCRIPTIVE,
@@ -38,6 +36,10 @@ SEQ: Final = "seq__"
 RECEIVED: Final = "received__"
 # An event with nothing to tell it by is a retry when its exact twin came this recently.
 RETRY_WINDOW: Final = 600 * SECOND
+_OF_PAIR: Final = (
+    "SELECT body, timestamp, received FROM events WHERE user_id = ? AND item_id = ? ORDER BY seq"
+)
+_BETWEEN: Final = "WHERE seq > ? AND seq <= ? ORDER BY seq"
 _CHANGE: Final = {
     c.USER: pl.String,
     s.KIND: pl.String,
@@ -64,53 +66,36 @@ class Cursor:
         return cls(**(saved or {}))
 
 
-class Tombstones(Lake):
-    """Knows who has been forgotten, and reads the manifest only when it has changed."""
-
-    _seen: tuple[int, Manifest] | None = None
-
-    def manifest(self) -> Manifest:
-        path = self.root / "manifest.json"
-        stamp = path.stat().st_mtime_ns if path.exists() else 0
-        if self._seen is None or self._seen[0] != stamp:
-            self._seen = stamp, super().manifest()
-        return self._seen[1]
-
-    def erased(self, user_ids: Sequence[str | None]) -> set[str | None]:
-        if not self.manifest().forgotten:
-            return set()
-        kept = self.without_forgotten(pl.DataFrame({c.USER: user_ids}, {c.USER: pl.String}))
-        return {*user_ids} - {*kept[c.USER]}
-
-
 class Inbox(Journal):
+    FILE = "inbox.db"
     TABLES: ClassVar = {
-        "events": "user_id TEXT, item_id TEXT, timestamp INTEGER, body TEXT",
-        "signals": "user_id TEXT, kind TEXT, item_id TEXT, timestamp INTEGER, amount, sign",
-        "items": "item_id TEXT, available INTEGER, body TEXT",
+        "events": {c.USER: "TEXT", c.ITEM: "TEXT", c.TIME: "BIGINT", "body": "TEXT"},
+        "signals": {
+            **dict.fromkeys((c.USER, s.KIND, c.ITEM), "TEXT"),
+            **{c.TIME: "BIGINT", s.AMOUNT: "DOUBLE PRECISION", "sign": "INTEGER"},
+        },
+        "items": {c.ITEM: "TEXT", c.AVAILABLE: "BOOLEAN", "body": "TEXT"},
     }
-    INDEXES = ("events (user_id, item_id)", "signals (user_id)")
+    INDEXES = ("events (user_id, item_id)", "signals (user_id, seq)")
     DURABLE = True
 
     def __init__(self, workspace: Workspace) -> None:
-        super().__init__(workspace.state / "live" / "inbox.db")
+        super().__init__(workspace)
         self.objectives = workspace.settings.objectives
-        self._tombstones = Tombstones(workspace)
 
     def add_events(self, rows: Sequence[Row]) -> None:
         """On the disk when it returns. Repeats and forgotten users are left out."""
-        with self.writing() as connection:
+        with self.database.writing():
             now, erased = wall_clock(), self._tombstones.erased([row[c.USER] for row in rows])
-            sql = "SELECT body, timestamp, received FROM events WHERE user_id = ? AND item_id = ?"
+            pairs = [(row[c.USER], row.get(c.ITEM, "")) for row in rows]
+            asked = list(dict.fromkeys(pairs))
             known: dict[tuple[str, str], dict[str, int]] = {}
             earlier: list[tuple[str, int]] = []
+            for pair, found in zip(asked, self.database.query_each(_OF_PAIR, asked), strict=True):
+                known[pair] = {body: received for body, _, received in found}
+                earlier += [(body, time) for body, time, _ in found if pair[1]]
             added: list[tuple[int, str, str, int, str]] = []
-            for row in rows:
-                pair = row[c.USER], row.get(c.ITEM, "")
-                if pair not in known:
-                    found = connection.execute(sql, pair).fetchall()
-                    known[pair] = {body: received for body, _, received in found}
-                    earlier += [(body, time) for body, time, _ in found if pair[1]]
+            for pair, row in zip(pairs, rows, strict=True):
                 body = orjson.dumps(row, option=orjson.OPT_SORT_KEYS).decode()
                 since = 0 if row.keys() & {c.EVENT, c.REQUEST, c.TIME} else now - RETRY_WINDOW
                 if known[pair].get(body, -1) < since and pair[0] not in erased:
@@ -120,16 +105,14 @@ class Inbox(Journal):
                     added.append((now, *pair, time, body))
             if added:
                 changes = self._changes(earlier, [(body, time) for *_, time, body in added])
-                connection.executemany("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)", added)
-                sql = f"INSERT INTO signals VALUES (NULL, {now}, ?, ?, ?, ?, ?, ?)"
-                connection.executemany(sql, changes)
+                self._insert("events", added)
+                self._insert("signals", [(now, *change) for change in changes])
 
     def add_items(self, rows: Sequence[Row]) -> None:
-        with self.writing() as connection:
-            connection.executemany(
-                f"INSERT INTO items VALUES (NULL, {wall_clock()}, ?, ?, ?)",
-                [(row[c.ITEM], row.get(c.AVAILABLE), orjson.dumps(row).decode()) for row in rows],
-            )
+        items = [(row[c.ITEM], row.get(c.AVAILABLE), orjson.dumps(row).decode()) for row in rows]
+        with self.database.writing():
+            now = wall_clock()
+            self._insert("items", [(now, *item) for item in items])
 
     def ends(self) -> Cursor:
         """The last row of each table, at one moment."""
@@ -138,15 +121,13 @@ class Inbox(Journal):
 
     def events(self, after: int = 0, until: int = 2**62) -> pl.DataFrame:
         schema = {"seq": pl.Int64, "received": pl.Int64, c.TIME: pl.Int64, "body": pl.String}
-        stored = self.frame(schema, "FROM events WHERE seq > ? AND seq <= ?", after, until)
+        stored = self.frame(schema, f"FROM events {_BETWEEN}", after, until)
         rows = self._decoded(stored["body"], stored[c.TIME])
         return rows.with_columns(stored["seq"].alias(SEQ), stored["received"].alias(RECEIVED))
 
     def items(self, after: int = 0, until: int = 2**62) -> pl.DataFrame:
         """Rows as they were posted, oldest first, with the time of each in `RECEIVED`."""
-        found = self.query(
-            "SELECT received, body FROM items WHERE seq > ? AND seq <= ?", after, until
-        )
+        found = self.query(f"SELECT received, body FROM items {_BETWEEN}", after, until)
         rows = pl.DataFrame(
             [{RECEIVED: received, **orjson.loads(body)} for received, body in found],
             None if found else {RECEIVED: pl.Int64, c.ITEM: pl.String},
@@ -160,16 +141,16 @@ class Inbox(Journal):
         return rows.with_columns(pl.col(n).cast(kind) for n, kind in types.items() if n in rows)
 
     def withdrawn(self, after: int) -> list[str]:
-        sql = "SELECT item_id FROM items WHERE seq > ? AND available = 0"
-        return [item_id for (item_id,) in self.query(sql, after)]
+        sql = "SELECT item_id FROM items WHERE seq > ? AND NOT available"
+        return [item_id for (item_id,) in self.query(sql, after, hurried=True)]
 
     def changes(self, after: int, until: int) -> pl.DataFrame:
-        return self.frame(_CHANGE, "FROM signals WHERE seq > ? AND seq <= ?", after, until)
+        return self.frame(_CHANGE, f"FROM signals {_BETWEEN}", after, until)
 
     def changes_of(self, user_id: str, after: int) -> list[Change]:
         columns = "kind, item_id, timestamp, amount, sign"
         sql = f"SELECT {columns} FROM signals WHERE user_id = ? AND seq > ? ORDER BY seq"
-        return self.query(sql, user_id, after)
+        return self.query(sql, user_id, after, hurried=True)
 
     def _decoded(self, body: pl.Series, time: pl.Series) -> pl.DataFrame:
         names = [n for n in DESCRIPTIVE if n not in (*READ_ONLY, FOLLOWS, c.TIME)]

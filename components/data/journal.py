@@ -1,116 +1,73 @@
-"""An SQLite file that several processes append to, and read without waiting."""
+"""Tables that the service appends to: an SQLite file, or part of `stores.database`."""
 
-import fcntl
-import sqlite3
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import polars as pl
 
-from watchnext.core.errors import WatchnextError
+from watchnext.components.data.tombstones import Tombstones
+from watchnext.core.errors import StoreError
+from watchnext.core.postgres import Postgres
+from watchnext.core.sqlite import Sqlite
+from watchnext.core.workspace import Workspace
 from watchnext.features.clock import wall_clock
 
-
-class JournalError(WatchnextError):
-    """The inbox or the served log cannot be read or written."""
+JournalError = StoreError
 
 
 class Journal:
     """Every table has a `seq` that rises in the order of commits, so a reader can resume."""
 
-    TABLES: ClassVar[dict[str, str]]
+    FILE: ClassVar[str]
+    TABLES: ClassVar[dict[str, dict[str, str]]]
+    """Each one's columns after `seq` and `received`, with types that both databases know."""
     INDEXES: ClassVar[tuple[str, ...]]
     DURABLE: ClassVar[bool]
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._local = threading.local()
-
-    def query(self, sql: str, *values: Any) -> list[Any]:
-        """Nothing, until the first write has made the file."""
-        if not hasattr(self._local, "connection") and not self.path.exists():
-            return []
-        try:
-            return self._connection().execute(sql, values).fetchall()
-        except (sqlite3.Error, OSError) as error:
-            raise self._failed(error) from None
+    def __init__(self, workspace: Workspace) -> None:
+        self.database: Postgres | Sqlite
+        if written := workspace.settings.stores.database:
+            self.database = Postgres(written, next(iter(self.TABLES)), self._creation(Postgres))
+        else:
+            path = workspace.state / "live" / self.FILE
+            self.database = Sqlite(path, self._creation(Sqlite), self.DURABLE)
+        self.query = self.database.query
+        self._tombstones = Tombstones(workspace)
 
     def frame(self, schema: dict[str, Any], rest: str, *values: Any) -> pl.DataFrame:
         names = ", ".join(f'"{name}"' for name in schema)
         return pl.DataFrame(self.query(f"SELECT {names} {rest}", *values), schema, orient="row")
 
-    @contextmanager
-    def writing(self) -> Iterator[sqlite3.Connection]:
-        try:
-            connection = self._connection()
-            with self._turn(), connection:
-                connection.execute("BEGIN IMMEDIATE")
-                yield connection
-        except (sqlite3.Error, OSError) as error:
-            raise self._failed(error) from None
-
     def forget(self, user_id: str) -> int:
-        """Leaves no trace of the user in the file or its write-ahead log."""
-        if not self.path.exists():
+        """Erases a user's rows, and says how many the first table had."""
+        if not self.database.exists():
             return 0
         tables = [name for name, columns in self.TABLES.items() if "user_id" in columns]
-        with self.writing() as connection:
-            removed = [
-                connection.execute(f"DELETE FROM {table} WHERE user_id = ?", (user_id,)).rowcount
-                for table in tables
-            ]
-        with self._turn():
-            # Page splits leave copies of index entries in free space, which only this clears.
-            self.query("VACUUM")
-            self.query("PRAGMA wal_checkpoint(TRUNCATE)")
-        return removed[0]
+        with self.database.writing():
+            ((count,),) = self.query(f"SELECT count(*) FROM {tables[0]} WHERE user_id = ?", user_id)
+            for table in tables:
+                self.query(f"DELETE FROM {table} WHERE user_id = ?", user_id)
+        self.database.purge(tables)
+        return int(count)
 
     def trim(self, ingested: dict[str, int], before: int) -> None:
         """Drops the rows that are both in the lake and older than `before`."""
         for table, seq in ingested.items():
             sql = f"SELECT seq FROM {table} WHERE received >= ? OR seq > ? ORDER BY seq LIMIT 1"
             kept = self.query(sql, before, seq)
-            if self.path.exists():
-                with self.writing() as connection:
+            if self.database.exists():
+                with self.database.writing():
                     first = kept[0][0] if kept else seq + 1
-                    connection.execute(f"DELETE FROM {table} WHERE seq < ?", (first,))
+                    self.query(f"DELETE FROM {table} WHERE seq < ?", first)
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        # SQLite's own wait is a sleep and a retry, under which a busy writer starves the others.
-        with self.path.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+    def _insert(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
+        self.database.insert(table, ["received", *self.TABLES[table]], rows)
 
-    def _connection(self) -> sqlite3.Connection:
-        if (found := getattr(self._local, "connection", None)) is not None:
-            return found  # type: ignore[no-any-return]
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(self.path, timeout=30, isolation_level=None)
-        connection.execute(f"PRAGMA synchronous = {'FULL' if self.DURABLE else 'NORMAL'}")
-        if not connection.execute("PRAGMA user_version").fetchone()[0]:
-            with self._turn():
-                if not connection.execute("PRAGMA user_version").fetchone()[0]:
-                    connection.executescript(";".join(self._creation()))
-        self._local.connection = connection
-        return connection
-
-    def _creation(self) -> Sequence[str]:
-        key = "seq INTEGER PRIMARY KEY AUTOINCREMENT, received INTEGER"
-        return [
-            "PRAGMA journal_mode = WAL",
-            "BEGIN",
-            *(f"CREATE TABLE {name} ({key}, {columns})" for name, columns in self.TABLES.items()),
-            *(f"CREATE INDEX index_{n} ON {on}" for n, on in enumerate(self.INDEXES)),
-            # Numbering from the clock keeps a recreated file ahead of the lake's cursor.
-            *(f"INSERT INTO sqlite_sequence VALUES ('{n}', {wall_clock()})" for n in self.TABLES),
-            "PRAGMA user_version = 1",
-            "COMMIT",
-        ]
-
-    def _failed(self, error: Exception) -> JournalError:
-        vars(self._local).pop("connection", None)
-        return JournalError(f"Cannot use {self.path}: {error}. Check the file and its disk.")
+    def _creation(self, kind: type[Postgres | Sqlite]) -> list[str]:
+        statements = []
+        for table, types in self.TABLES.items():
+            columns = ", ".join(f'"{name}" {type_}' for name, type_ in types.items())
+            # Numbering from the clock keeps a recreated table ahead of the lake's cursor.
+            statements += kind.numbered(table, f"received BIGINT, {columns}", wall_clock())
+        prefix = f"CREATE INDEX {next(iter(self.TABLES))}_index"
+        return statements + [f"{prefix}_{n} ON {on}" for n, on in enumerate(self.INDEXES)]

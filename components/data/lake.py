@@ -9,12 +9,12 @@ versions/*.parquet                derived from those rows
 
 import hashlib
 import json
-import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Final
 
@@ -24,10 +24,11 @@ from watchnext.components.data.manifest import Batch, Manifest
 from watchnext.components.data.mapping import Mapping
 from watchnext.components.data.merge import merge_events
 from watchnext.components.data.schema import KEY, REQUIRED, Table, event_type, feedback_in
+from watchnext.components.data.tombstones import Tombstones, tombstone
 from watchnext.components.data.versions import no_versions, upsert
 from watchnext.core import columns as c
 from watchnext.core.errors import DataError
-from watchnext.core.files import replacing, sync
+from watchnext.core.files import THREADS, is_local, move_in, reaching, remove, replacing
 from watchnext.core.workspace import Workspace
 
 PARTITIONS: Final = "partitions.json"
@@ -69,7 +70,7 @@ class Lake:
         name = self.manifest().versions.get(table)
         if name is None:
             return no_versions(KEY[table])
-        return pl.read_parquet(self.root / "versions" / name, glob=False)
+        return _rows(self.root / "versions" / name)
 
     def batches(self) -> list[Batch]:
         return self.manifest().live
@@ -102,7 +103,9 @@ class Lake:
 
     def partitions(self, batches: Iterable[Batch]) -> list[str]:
         """The day files of these batches, oldest day first."""
-        lists = (json.loads((self.folder(b.number) / PARTITIONS).read_bytes()) for b in batches)
+        asked = [(self.folder(batch.number), batch.created) for batch in batches]
+        with ThreadPoolExecutor(THREADS) as pool:
+            lists = list((map if is_local(self.root) else pool.map)(_day_files, asked))
         return sorted({name for names in lists for name in names}, key=lambda n: (period_of(n), n))
 
     def columns(self, batches: Iterable[Batch]) -> list[str]:
@@ -125,7 +128,7 @@ class Lake:
     @contextmanager
     def changing(self) -> Iterator[None]:
         """Holds the workspace's lock, and reports a full disk as what it is."""
-        with self.workspace.writing():
+        with self.workspace.writing(), reaching(self.root):
             try:
                 yield
             except pl.exceptions.ComputeError as error:
@@ -147,16 +150,11 @@ class Lake:
             folder = self.folder(batch.number)
             if folder.exists():
                 self._sweep(manifest)
-            folder.parent.mkdir(exist_ok=True)
-            staged.rename(folder)
-            written = [*folder.glob("*.*"), folder, folder.parent]
-            for file in list(folder.glob("events/*/*.parquet")):
-                target = self.root / file.relative_to(folder)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                written += [file.replace(target), target.parent, target.parent.parent]
-            shutil.rmtree(folder / "events", ignore_errors=True)
-            with ThreadPoolExecutor(16) as pool:
-                list(pool.map(sync, set(written)))
+            # The batch's folder comes first: if it is there next time, the rest is swept too.
+            move_in({file: folder / file.name for file in sorted(staged.glob("*.*"))})
+            days = staged.glob("events/*/*.parquet")
+            move_in({file: self.root / file.relative_to(staged).as_posix() for file in days})
+            remove(staged)
             self._fold(manifest, [batch])
             manifest.batches.append(batch)
             manifest.cursor = manifest.cursor if batch.cursor is None else batch.cursor
@@ -175,7 +173,7 @@ class Lake:
                 )
             batch.undone = True
             # A staged batch may count on day files that are about to go.
-            shutil.rmtree(self.staging, ignore_errors=True)
+            remove(self.staging)
             if batch.live and batch.readings:
                 # The service's rows only shared a batch with the bad export: take them again.
                 earlier = [b.cursor for b in manifest.batches[: number - 1] if b.cursor is not None]
@@ -191,21 +189,20 @@ class Lake:
         """Erases a user for good, and returns the number of rows removed. Safe to repeat."""
         with self.changing():
             manifest = self.manifest()
-            manifest.forgotten = sorted({*manifest.forgotten, _tombstone(manifest, user_id)})
+            manifest.forgotten = sorted({*manifest.forgotten, tombstone(manifest.salt, user_id)})
             self._save(manifest)
             self._sweep(manifest)
             for folder in (self.staging, self.reports):
-                if folder.exists():
-                    shutil.rmtree(folder)
+                remove(folder)
             removed = 0
             for file in self._files_with(user_id, manifest):
-                rows = pl.read_parquet(file, glob=False, hive_partitioning=False)
+                rows = _rows(file)
                 kept = rows.filter(pl.col(c.USER) != user_id)
                 removed += rows.height - kept.height
                 with replacing(file) as scratch:
                     kept.write_parquet(scratch)
             for file in self.root.glob(f"batches/*/{REJECTED}"):
-                rows = pl.read_csv(file, infer_schema=False, glob=False)
+                rows = pl.read_csv(file.read_bytes(), infer_schema=False)
                 reason = pl.col("reason").str.replace_all(f"'{user_id}'", "''", literal=True)
                 with replacing(file) as scratch:
                     rows.with_columns(reason).write_csv(scratch)
@@ -219,7 +216,7 @@ class Lake:
             return rows
         tombstones = set(manifest.forgotten)
         users = rows[c.USER].drop_nulls().unique()
-        erased = [user for user in users if _tombstone(manifest, user) in tombstones]
+        erased = [user for user in users if tombstone(manifest.salt, user) in tombstones]
         return rows.filter(~pl.col(c.USER).is_in(erased).fill_null(False))
 
     def _mapped(self, table: Table) -> pl.DataFrame:
@@ -236,7 +233,7 @@ class Lake:
         if not files:
             return []
         users = pl.scan_parquet(
-            files,
+            list(map(str, files)),
             schema={c.USER: pl.String},
             extra_columns="ignore",
             hive_partitioning=False,
@@ -244,7 +241,8 @@ class Lake:
             glob=False,
         )
         holding = users.filter(pl.col(c.USER) == user_id).select("file").unique().collect()
-        return [Path(name) for name in holding["file"]]
+        named = {str(file): file for file in files}
+        return [named[name] for name in holding["file"]]
 
     def _fold(self, manifest: Manifest, batches: list[Batch]) -> None:
         """Applies the batches' item and user rows to the manifest's versions, in new files."""
@@ -255,7 +253,7 @@ class Lake:
                 if table not in tables:
                     known = table in manifest.versions
                     tables[table] = self.versions(table) if known else no_versions(KEY[table])
-                rows = pl.read_parquet(self.folder(batch.number) / upload.file, glob=False)
+                rows = _rows(self.folder(batch.number) / upload.file)
                 tables[table] = upsert(tables[table], rows, KEY[table], upload.form)
         for table, versions in tables.items():
             manifest.versions[table] = f"{table}-{uuid.uuid4().hex}.parquet"
@@ -263,22 +261,25 @@ class Lake:
                 versions.write_parquet(scratch)
 
     def _save(self, manifest: Manifest) -> None:
-        manifest.write(self.root / "manifest.json")
+        with self.workspace.writing():  # which proves that the lock was not lost meanwhile
+            manifest.write(self.root / "manifest.json")
+        if manifest.forgotten:
+            Tombstones(self.workspace).publish(manifest.salt, manifest.forgotten)
 
     def _sweep(self, manifest: Manifest) -> None:
         """Deletes what an undone batch or an interrupted command left behind."""
         partitions = {self.root / "events" / name for name in self.partitions(manifest.live)}
         for file in {*self.root.glob("events/*/*"), *self.root.glob("batches/*/.*")} - partitions:
-            file.unlink()
+            remove(file)
         folders = {self.folder(batch.number) for batch in manifest.live}
         for folder in set(self.root.glob("batches/*")) - folders:
-            shutil.rmtree(folder)
+            remove(folder)
         self._sweep_versions(manifest)
 
     def _sweep_versions(self, manifest: Manifest) -> None:
         for file in self.root.glob("versions/*"):
             if file.name not in manifest.versions.values():
-                file.unlink()
+                remove(file)
 
 
 def _only_watches(batches: list[Batch]) -> bool:
@@ -291,5 +292,12 @@ def period_of(partition: str) -> str:
     return partition.partition("/")[0].partition("=")[2]
 
 
-def _tombstone(manifest: Manifest, user_id: str) -> str:
-    return hashlib.sha256(f"{manifest.salt}{user_id}".encode()).hexdigest()
+def _rows(file: Path) -> pl.DataFrame:
+    return pl.read_parquet(str(file), glob=False, hive_partitioning=False)
+
+
+@lru_cache(maxsize=100_000)
+def _day_files(batch: tuple[Path, datetime]) -> list[str]:
+    """A batch never changes. Its time tells it from one of a lake that was here before."""
+    with reaching(batch[0]):
+        return list(json.loads((batch[0] / PARTITIONS).read_bytes()))

@@ -12,7 +12,7 @@ from watchnext.components.data.database import Mark
 from watchnext.components.data.schema import Table
 from watchnext.components.data.versions import Form
 from watchnext.core.errors import DataError
-from watchnext.core.files import replacing
+from watchnext.core.files import read, replacing
 
 FORMAT: Final = 1
 
@@ -96,12 +96,12 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        if not path.exists():
-            if any(path.parent.glob("batches/*")):
+        if (content := read(path)) is None:
+            if any(path.parent.glob("batches/*/*")):
                 raise DataError(f"{path} is missing. Restore it from a backup.")
             return cls()
         try:
-            values = json.loads(path.read_bytes())
+            values = json.loads(content)
             if values["format"] > FORMAT:
                 raise DataError(
                     f"{path.parent} is in format {values['format']}, and this watchnext reads up "

@@ -8,12 +8,11 @@ from typing import Any, ClassVar, Final
 import orjson
 import polars as pl
 
-from watchnext.components.data.inbox import RECEIVED, SEQ, Tombstones
+from watchnext.components.data.inbox import RECEIVED, SEQ
 from watchnext.components.data.journal import Journal
 from watchnext.components.data.schema import TIME_TYPE
 from watchnext.core import columns as c
 from watchnext.core.errors import DataError
-from watchnext.core.workspace import Workspace
 
 PLACEMENT: Final = (*c.CONTEXT, c.CONTEXT_ITEM)
 
@@ -42,6 +41,13 @@ class Served:
 
 
 _FIELDS: Final = tuple(Served.__dataclass_fields__)
+_TYPES: Final = {
+    "timestamp": "BIGINT",
+    "degraded": "BOOLEAN",
+    "failed": "BOOLEAN",
+    "latency_ms": "DOUBLE PRECISION",
+    "detail": "BYTEA",
+}
 
 
 def new_request_id(received: int) -> str:
@@ -50,13 +56,10 @@ def new_request_id(received: int) -> str:
 
 
 class ServedLog(Journal):
-    TABLES: ClassVar = {"lists": ", ".join(f'"{name}"' for name in _FIELDS[1:])}
+    FILE = "served.db"
+    TABLES: ClassVar = {"lists": {name: _TYPES.get(name, "TEXT") for name in _FIELDS[1:]}}
     INDEXES = ("lists (request_id)",)
     DURABLE = False
-
-    def __init__(self, workspace: Workspace) -> None:
-        super().__init__(workspace.state / "live" / "served.db")
-        self._tombstones = Tombstones(workspace)
 
     def append(self, lists: Sequence[Served]) -> None:
         rows = [
@@ -67,10 +70,10 @@ class ServedLog(Journal):
             )
             for served in lists
         ]
-        with self.writing() as connection:
+        with self.database.writing():
             erased = self._tombstones.erased([served.user_id for served in lists])
-            connection.executemany(
-                f"INSERT INTO lists VALUES (NULL{', ?' * len(_FIELDS)})",
+            self._insert(
+                "lists",
                 [r for r, served in zip(rows, lists, strict=True) if served.user_id not in erased],
             )
 
@@ -78,7 +81,7 @@ class ServedLog(Journal):
         found = self.query("SELECT * FROM lists WHERE request_id = ?", request_id)
         if not found:
             raise DataError(
-                f"{self.path} has no request {request_id!r}. Give the request_id of a reply from "
+                f"{self.database} has no request {request_id!r}. Give the request_id of a reply from "
                 "this workspace's service, within serving.keep_days."
             )
         _, *fields, items, detail = found[0]
@@ -94,7 +97,9 @@ class ServedLog(Journal):
             "latency_ms": pl.Float64,
             "failed": pl.Int8,
         }
-        rows = self.frame(schema, "FROM lists WHERE salt = ? AND user_id NOTNULL", salt)
+        rows = self.frame(
+            schema, "FROM lists WHERE salt = ? AND user_id NOTNULL ORDER BY seq", salt
+        )
         return rows.cast({c.TIME: TIME_TYPE, "failed": pl.Boolean})
 
     def lists(self, after: int, since: int, request_ids: Sequence[str]) -> pl.DataFrame:
@@ -108,7 +113,7 @@ class ServedLog(Journal):
         wanted = (
             "SELECT seq FROM lists WHERE seq > ? "
             "UNION SELECT seq FROM lists WHERE request_id >= ? "
-            "UNION SELECT seq FROM lists WHERE request_id IN (SELECT value FROM json_each(?))"
+            f"UNION SELECT seq FROM lists WHERE request_id IN ({self.database.ELEMENTS})"
         )
         values = after, f"{since:014x}", orjson.dumps(request_ids).decode()
         rows = self.frame(schema, f"FROM lists WHERE seq IN ({wanted}) ORDER BY seq", *values)

@@ -4,21 +4,19 @@ import getpass
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any, Final, Literal, TypeVar
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from watchnext.core.documents import Documents
 from watchnext.core.errors import WatchnextError
-from watchnext.core.files import replacing
 from watchnext.core.workspace import Workspace
 
 EXTERNAL: Final = "external"
 """Stands where a version would, for the recommender that a team had before watchnext."""
 
 KEPT_CHAMPIONS = 3
-LOCK_WAIT_SECONDS = 10
+RECORD: Final = "record.json"
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -87,18 +85,17 @@ class AuditEntry(BaseModel):
 
 class DeploymentRecord:
     def __init__(self, workspace: Workspace) -> None:
-        self.folder = workspace.state / "deployment"
-        self.path = self.folder / "record.json"
+        self.documents = Documents(workspace, "deployment")
 
     def read(self) -> Deployment:
-        """Takes no lock and reads one small file, so a server can poll it."""
-        return _load(Deployment, self.path) if self.path.exists() else Deployment()
+        """Takes no lock and reads one small document, so a server can poll it."""
+        return self._load(Deployment, RECORD, "{}")
 
     def audit(self, last: int | None = None) -> list[AuditEntry]:
         """Oldest first."""
         revisions = range(1, self.read().revision + 1)
         wanted = revisions if last is None else revisions[max(len(revisions) - last, 0) :]
-        return [_load(AuditEntry, self._entry(revision)) for revision in wanted]
+        return [self._load(AuditEntry, _entry(revision)) for revision in wanted]
 
     @contextmanager
     def locked(self) -> Iterator[Deployment]:
@@ -106,16 +103,8 @@ class DeploymentRecord:
 
         The lock is not the workspace's, so a rollback never waits for a retrain.
         """
-        self.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder / "record.lock", is_singleton=True)
-        try:
-            lock.acquire(timeout=LOCK_WAIT_SECONDS)
-        except Timeout:
-            raise WatchnextError(f"Another command is changing {self.path}. Try again.") from None
-        try:
+        with self.documents.locked():
             yield self.read()
-        finally:
-            lock.release()
 
     def write(
         self,
@@ -143,25 +132,25 @@ class DeploymentRecord:
             )
             # The entry goes first and counts only once the record has its revision, so a crash
             # leaves neither a change without an entry nor an entry without a change.
-            for path, content in ((self._entry(saved.revision), entry), (self.path, saved)):
-                with replacing(path) as scratch:
-                    scratch.write_text(content.model_dump_json(indent=2), encoding="utf-8")
+            for name, content in ((_entry(saved.revision), entry), (RECORD, saved)):
+                self.documents.write(name, content.model_dump_json(indent=2))
             return saved
 
-    def _entry(self, revision: int) -> Path:
-        return self.folder / "audit" / f"{revision:06d}.json"
+    def _load(self, model: type[M], name: str, default: str = "") -> M:
+        content = self.documents.read(name)
+        try:
+            return model.model_validate_json(default if content is None else content)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise WatchnextError(
+                f"{self.documents.place(name)} is damaged or from another release of watchnext "
+                f"({'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}). Each "
+                "audit entry holds a copy of the record under `deployment`."
+            ) from None
 
 
-def _load(model: type[M], path: Path) -> M:
-    try:
-        return model.model_validate_json(path.read_bytes())
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise WatchnextError(
-            f"{path} is damaged or from another release of watchnext "
-            f"({'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}). Each audit "
-            "entry holds a copy of the record under `deployment`."
-        ) from None
+def _entry(revision: int) -> str:
+    return f"audit/{revision:06d}.json"
 
 
 def _actor() -> str:

@@ -1,16 +1,15 @@
-"""What serves and why, from small local files alone."""
+"""What serves and why, from a few small documents alone."""
 
 import json
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from watchnext.components.experiments.record import Deployment, DeploymentRecord
-from watchnext.core.files import replacing
 from watchnext.core.workspace import Workspace
 
 RECENT_CHANGES = 10
 KEPT_POINTS = 200
+ANALYSIS = "analysis.json"
 
 
 def status(workspace: Workspace) -> dict[str, Any]:
@@ -32,8 +31,7 @@ def status(workspace: Workspace) -> dict[str, Any]:
 
 def last_analysis(workspace: Workspace, deployment: Deployment) -> dict[str, Any] | None:
     """The latest check of this deployment's experiment, with the `history` of its lift."""
-    path = _analysis_path(workspace)
-    analysis = json.loads(path.read_bytes()) if path.exists() else {}
+    analysis = json.loads(DeploymentRecord(workspace).documents.read(ANALYSIS) or "{}")
     return analysis if deployment.salt and analysis.pop("salt", None) == deployment.salt else None
 
 
@@ -43,8 +41,8 @@ def save_analysis(
     """Gives it as `last_analysis` will."""
     history = _history(last_analysis(workspace, deployment), analysis, deployment.share)
     saved = {"checked_at": datetime.now(UTC).isoformat(), **analysis, "history": history}
-    with replacing(_analysis_path(workspace)) as scratch:
-        scratch.write_text(json.dumps({"salt": deployment.salt} | saved), encoding="utf-8")
+    text = json.dumps({"salt": deployment.salt} | saved)
+    DeploymentRecord(workspace).documents.write(ANALYSIS, text)
     return saved
 
 
@@ -62,10 +60,6 @@ def _history(
         times = [point["hours"] for point in points]
         del points[min(range(1, KEPT_POINTS), key=lambda n: times[n + 1] - times[n - 1])]
     return points
-
-
-def _analysis_path(workspace: Workspace) -> Path:
-    return DeploymentRecord(workspace).folder / "analysis.json"
 
 
 def as_text(found: dict[str, Any], details: bool) -> str:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from watchnext.core.errors import WatchnextError
+from watchnext.core.errors import BusyError
 from watchnext.core.workspace import Workspace
 
 
@@ -17,7 +17,7 @@ def turn(workspace: Workspace, patience_seconds: float = 0) -> Iterator[bool]:
             try:
                 held.enter_context(workspace.writing())
                 ours = True
-            except WatchnextError:
+            except BusyError:
                 ours = False
             if ours or time.monotonic() >= deadline:
                 break

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 
 import watchnext
-from watchnext.components.training.tracking_settings import without_credentials
 from watchnext.components.training.tracking_store import TrackingError, TrackingStore
+from watchnext.core.addresses import without_credentials
 from watchnext.core.workspace import Workspace
 
 if TYPE_CHECKING:

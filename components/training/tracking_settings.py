@@ -1,6 +1,5 @@
 """`mlflow.yaml`, validated. Nothing here imports MLflow, which is slow to load."""
 
-import os
 import re
 from importlib.resources import files
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Annotated
 
 from pydantic import StringConstraints
 
+from watchnext.core.addresses import filled, require_extra
 from watchnext.core.errors import SettingsError
 from watchnext.core.files import replacing
 from watchnext.core.settings import read_section
@@ -64,14 +64,10 @@ def is_server(uri: str) -> bool:
     return uri.startswith(("http", "databricks"))
 
 
-def without_credentials(text: str) -> str:
-    """Drops the user, password and query from each address, and any `password=` value."""
-    text = re.sub(r"(://)(?:\S*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", text)
-    return re.sub(r"(?i)(password|secret|token)=\S+", r"\1=***", text)
-
-
 def _store(uri: str, origin: Path) -> str:
-    uri = _filled(uri, origin)
+    uri = filled(uri, origin)
+    if re.match(r"postgresql(\+psycopg)?:", uri):
+        require_extra("postgres", str(origin))
     file = sqlite_file(uri)
     if file is None:
         return uri
@@ -88,16 +84,9 @@ def _store(uri: str, origin: Path) -> str:
 def _artifacts(location: str | None, tracking_uri: str, origin: Path) -> str | None:
     if location is None and is_server(tracking_uri):
         return None
-    location = _filled(location or LOCAL_ARTIFACTS, origin)
+    location = filled(location or LOCAL_ARTIFACTS, origin)
+    if location.startswith("s3://"):
+        require_extra("s3", f"artifact_location in {origin}")
     if re.match(r"[a-z0-9-]+:/", location):
         return location
     return (origin.parent / Path(location).expanduser()).resolve().as_uri()
-
-
-def _filled(text: str, origin: Path) -> str:
-    try:
-        return re.sub(r"\$\{(\w+)\}", lambda match: os.environ[match[1]], text)
-    except KeyError as error:
-        raise SettingsError(
-            f"{origin} uses ${{{error.args[0]}}}. Set that variable in the environment."
-        ) from None

@@ -23,8 +23,8 @@ from watchnext.components.training.tracking_settings import (
     is_server,
     load_tracking_settings,
     sqlite_file,
-    without_credentials,
 )
+from watchnext.core.addresses import without_credentials
 from watchnext.core.errors import WatchnextError
 from watchnext.core.files import replacing
 from watchnext.core.workspace import Workspace

@@ -24,6 +24,7 @@ from watchnext.core.settings.plugins import Plugin
 from watchnext.core.settings.rollout import RolloutSettings, ScheduleSettings
 from watchnext.core.settings.section import Section
 from watchnext.core.settings.serving import ServingSettings
+from watchnext.core.settings.stores import StoreSettings
 
 S = TypeVar("S", bound=Section)
 
@@ -41,6 +42,7 @@ class Settings(Section):
     serving: ServingSettings = ServingSettings()
     rollout: RolloutSettings = RolloutSettings()
     schedule: ScheduleSettings = ScheduleSettings()
+    stores: StoreSettings = StoreSettings()
     compute: ComputeSettings = ComputeSettings()
 
     @property

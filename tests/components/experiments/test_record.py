@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from watchnext.components.experiments.assignment import assign
-from watchnext.components.experiments.record import Deployment, DeploymentRecord
+from watchnext.components.experiments.record import RECORD, Deployment, DeploymentRecord
 from watchnext.core.errors import WatchnextError
 from watchnext.core.settings import Settings
 from watchnext.core.workspace import Workspace
@@ -45,9 +45,9 @@ def test_a_change_to_an_outdated_copy_is_refused(record):
 
 def test_an_entry_whose_change_never_landed_is_not_in_the_audit(record):
     record.write(record.read().but(champion="1"), "promote", "kept")
-    before = record.path.read_bytes()
+    before = record.documents.read(RECORD).decode()
     record.write(record.read().but(champion="2"), "promote", "lost")
-    record.path.write_bytes(before)
+    record.documents.write(RECORD, before)
     assert [e.reason for e in record.audit()] == ["kept"]
     record.write(record.read().but(champion="3"), "promote", "next")
     assert [e.reason for e in record.audit()] == ["kept", "next"]
@@ -69,8 +69,7 @@ def test_concurrent_writers_lose_no_change(record):
 
 @pytest.mark.parametrize("content", ['{"format": 2}', '{"champ'])
 def test_a_damaged_or_newer_record_is_refused_by_name(record, content):
-    record.folder.mkdir(parents=True)
-    record.path.write_text(content)
+    record.documents.write(RECORD, content)
     with pytest.raises(WatchnextError, match="record.json"):
         record.read()
 
