@@ -81,8 +81,8 @@ class ServedLog(Journal):
         found = self.query("SELECT * FROM lists WHERE request_id = ?", request_id)
         if not found:
             raise DataError(
-                f"{self.database} has no request {request_id!r}. Give the request_id of a reply from "
-                "this workspace's service, within serving.keep_days."
+                f"{self.database} has no request {request_id!r}. Give the request_id of a reply "
+                "from this workspace's service, within serving.keep_days."
             )
         _, *fields, items, detail = found[0]
         return Served(*fields, orjson.loads(items), orjson.loads(detail))  # type: ignore[call-arg]

@@ -100,7 +100,9 @@ def test_the_journals_answer_alike_on_both_databases(new_site):
             ]
         )
         assert ingest(workspace).live > 3
-        assert ingest(workspace) is None
+        ingest(workspace)
+        found[-1].append(Lake(workspace).events())
+        found[-1].append(pl.DataFrame([batch.events for batch in Lake(workspace).batches()]))
         Lake(workspace).forget(odd)
         assert (inbox.forget(odd), log.forget(odd)) == (2, 1)
         inbox.add_events([click(odd, "v2")])
