@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,20 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _own_bento_store(tmp_path_factory):
     os.environ["BENTOML_HOME"] = str(tmp_path_factory.mktemp("bentoml"))
+
+
+# Not for the session: while Playwright runs, its event loop keeps `asyncio.run` from this thread.
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH")
+    offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    flags = [*offline, "--disable-gpu", "--disable-quic", "--no-first-run"]
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)
 
 
 @pytest.fixture(scope="session")

@@ -102,6 +102,18 @@ class ServedLog(Journal):
         )
         return rows.cast({c.TIME: TIME_TYPE, "failed": pl.Boolean})
 
+    def latest(self, count: int) -> pl.DataFrame:
+        """How the last requests fared, newest first."""
+        schema = {
+            "received": pl.Int64,
+            c.USER: pl.String,
+            "arm": pl.String,
+            "latency_ms": pl.Float64,
+            "degraded": pl.Int8,
+            "failed": pl.Int8,
+        }
+        return self.frame(schema, "FROM lists ORDER BY seq DESC LIMIT ?", count)
+
     def lists(self, after: int, since: int, request_ids: Sequence[str]) -> pl.DataFrame:
         """Those numbered above `after`, those received from `since` on, and those named."""
         schema = {
