@@ -86,7 +86,7 @@ class Window:
         found.labels, found.predictions = examples.labels, ranker.heads.values(examples.logits())
         with torch.no_grad():
             shared = examples.forward(np.arange(len(self.rows))[:: len(self.rows) // 4096 + 1])[1]
-            found.expert_use = ranker.experts.gates(shared).mean(0).numpy()
+            found.expert_use = ranker.experts.gates(shared).mean(2).numpy()
         people, user = np.unique(log.user[self.rows], return_inverse=True)
         start, end = log.by_user.before(people, np.full(len(people), self.start))
         slices = {

@@ -62,6 +62,22 @@ class Side:
         return Side(hidden, vectors)
 
 
+class Share(nn.Module):
+    """A part of the first layer. Its two inputs stay apart, since features need no gradient."""
+
+    def __init__(self, features: int, vectors: int, outputs: Sequence[int]) -> None:
+        super().__init__()
+        bound = (features + vectors) ** -0.5
+        weight = torch.empty(features + vectors + 1, sum(outputs)).uniform_(-bound, bound)
+        weight[:, outputs[0] :] = 0
+        self.features, self.vectors, self.bias = (
+            nn.Parameter(part.clone()) for part in weight.split([features, vectors, 1])
+        )
+
+    def forward(self, features: Tensor, vectors: Tensor) -> Tensor:
+        return torch.addmm(torch.addmm(self.bias, features, self.features), vectors, self.vectors)
+
+
 class Ranker(nn.Module):
     def __init__(self, settings: Settings, shape: Shape) -> None:
         super().__init__()
@@ -82,15 +98,12 @@ class Ranker(nn.Module):
         self.activation = nn.ReLU() if deep else nn.Identity()
         # The first layer has one more output for each objective, which goes straight to its logit.
         self.outputs = [sizes[0], tasks]
-        first = sum(self.outputs)
         # Time since the user's last event cannot reorder a list, and it throws calibration off
         # whenever features are older than the request. Only the relevance head takes it.
         self.steady = [k for k, n in enumerate(shape.query_features) if not n.endswith("_recency")]
-        self.query_layer = nn.Linear(per * len(self.steady) + 6 * width, first)
-        self.item_layer = nn.Linear(per * len(shape.item_features) + 3 * width, first, False)
-        self.pair_layer = nn.Linear(per * len(shape.pair_features) + 6 * width, first, False)
-        for layer in (self.query_layer, self.item_layer, self.pair_layer):
-            layer.weight.data[sizes[0] :] = 0
+        self.query_layer = Share(per * len(self.steady), 6 * width, self.outputs)
+        self.item_layer = Share(per * len(shape.item_features), 3 * width, self.outputs)
+        self.pair_layer = Share(per * len(shape.pair_features), 6 * width, self.outputs)
         self.shared = nn.ModuleList(map(nn.Linear, sizes, sizes[1:]))
         experts = own.experts if own.architecture == "mmoe" and own.expert else 1
         self.experts = MixtureOfExperts(
@@ -136,18 +149,15 @@ class Ranker(nn.Module):
         vectors = [self.item(lists) for lists in (*self._videos(queries), queries.context_item)]
         vectors.append(self.user(queries.user))
         traits = [self.content.trait(queries.traits), self.content.trait(context)]
-        hidden = self.query_layer(
-            torch.cat([self._expand(dense[:, self.steady]), *vectors, *traits], dim=1)
-        )
-        return Side(hidden, vectors)
+        steady = self._expand(dense[:, self.steady])
+        return Side(self.query_layer(steady, torch.cat(vectors + traits, dim=1)), vectors)
 
     def item_side(self, items: Items, dense: Tensor) -> Side:
         ids = Lists.single(items.catalog.ids, items.index)
         itself = self.item(dropped(ids, ID_DROPOUT) if self.training else ids)
         vectors = [itself + self.content(items.catalog, items.row)]
         vectors += [self._audience_table(lists) for lists in self._audiences(items)]
-        hidden = self.item_layer(torch.cat([self._expand(dense), *vectors], dim=1))
-        return Side(hidden, vectors)
+        return Side(self.item_layer(self._expand(dense), torch.cat(vectors, dim=1)), vectors)
 
     @property
     def attends(self) -> bool:
@@ -168,7 +178,7 @@ class Ranker(nn.Module):
         if lists is not None and self.attends:
             self._attend(left, right, *lists)
         products = torch.stack([left[a] * right[b] for a, b in zip(_LEFT, _RIGHT, strict=True)], 1)
-        shared = self.pair_layer(torch.cat([self._expand(dense), products.flatten(1)], dim=1))
+        shared = self.pair_layer(self._expand(dense), products.flatten(1))
         shared, direct = (shared + query.hidden + item.hidden).split(self.outputs, dim=1)
         if self.treatment == "input":
             # There is no missing token here: every video is served as if it came first.

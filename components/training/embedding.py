@@ -1,13 +1,14 @@
 """Embedding tables that pool ragged lists of ids and update only the rows that a batch touched."""
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from watchnext.components.training.entries import Entries, Gradient
 from watchnext.features.ids import Array, Ids, Lists
 
 
@@ -15,6 +16,7 @@ class IdTable(nn.Module):
     """A row for each id of a vocabulary, or a fixed number of hashed rows. Unknown ids are zero.
 
     Rows are buffers with their own Adagrad: torch's sparse gradients are several times slower.
+    They stay in main memory, and only pooled vectors go to a GPU.
     """
 
     keys: Tensor  # sorted
@@ -32,29 +34,30 @@ class IdTable(nn.Module):
         self.resting = False
         """While true, every id embeds as zero and nothing is learnt."""
         self._rows: WeakKeyDictionary[Ids, Array] = WeakKeyDictionary()
-        self._used: list[tuple[Array, Array, Tensor]] = []
+        self._gradient = Gradient()
+        self._device = torch.device("cpu")
 
     def adopt(self, keys: Array, slots: Array | None = None) -> None:
         """Takes a new vocabulary. Ids that stay keep their rows; `slots` makes ids share rows."""
         order = np.argsort(keys)
         keys, slots = keys[order], np.arange(len(keys)) if slots is None else slots[order]
         size, old = int(slots.max(initial=-1)) + 1, self.find(keys)
-        weight = (torch.randn(size, self.width) * self.spread).to(self.weight)
+        weight = torch.randn(size, self.width) * self.spread
         squares = self.squares.new_zeros(size)
-        kept, source = self.tensor(slots[old >= 0]), self.tensor(old[old >= 0])
+        kept, source = slots[old >= 0], old[old >= 0]
         weight[kept], squares[kept] = self.weight[source], self.squares[source]
-        self.keys, self.slots = self.tensor(keys), self.tensor(slots)
+        self.keys, self.slots = torch.from_numpy(keys), torch.from_numpy(slots)
         self.weight, self.squares = weight, squares
         self._rows.clear()
 
     def find(self, keys: Array) -> Array:
         if self.hashed:
             return keys % len(self.weight)
-        known = self.keys.cpu().numpy()
+        known = self.keys.numpy()
         if not len(known):
             return np.full(len(keys), -1)
         at = np.minimum(np.searchsorted(known, keys), len(known) - 1)
-        return np.where(known[at] == keys, self.slots.cpu().numpy()[at], -1)
+        return np.where(known[at] == keys, self.slots.numpy()[at], -1)
 
     def collision_rate(self, keys: Array) -> float:
         """The share of these ids whose row another of them has too."""
@@ -62,28 +65,14 @@ class IdTable(nn.Module):
         return float(counts[counts > 1].sum() / max(len(keys), 1))
 
     def tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self.weight.device)
+        """The array on the device of the layers that this table feeds."""
+        return torch.from_numpy(array).to(self._device)
 
     def forward(self, lists: Lists) -> Tensor:
         """Each list's sum over its length, [lists, width]."""
-        if self.resting or not len(self.weight):
-            return self.weight.new_zeros(len(lists), self.width)
-        values, owner = lists.flat()
-        return self.pool(lists.ids, values, owner, len(lists), np.maximum(lists.lengths, 1))
-
-    def pool(self, ids: Ids, values: Array, owner: Array, count: int, length: Array) -> Tensor:
-        if self.resting or not len(values):
-            return self.weight.new_zeros(count, self.width)
-        if (lookup := self._rows.get(ids)) is None:
-            lookup = self._rows[ids] = np.append(self.find(ids.keys), -1)
-        rows = lookup[values]
-        known = rows >= 0
-        rows, owner = rows[known], owner[known]
-        offsets = self.tensor(np.searchsorted(owner, np.arange(count)))
-        summed = F.embedding_bag(self.tensor(rows), self.weight, offsets, mode="sum")
-        if self.training:
-            self._used.append((rows, owner, summed.requires_grad_()))
-        return summed / self.tensor(length.astype(np.float32))[:, None]
+        if (entries := self._entries(lists)) is None:
+            return torch.zeros(len(lists), self.width, device=self._device)
+        return entries.mean(self._device)
 
     def attend(
         self, lists: Lists, target: Tensor, softmax: bool, keep: int, bias: Tensor | float = 0.0
@@ -92,39 +81,35 @@ class IdTable(nn.Module):
 
         `bias` has a value for each entry, which is added to its inner product.
         """
-        values, owner = lists.flat()
-        each, lengths = np.arange(len(values)), lists.lengths
-        vectors = self.pool(lists.ids, values, each, len(each), np.ones(len(each)))
-        at = self.tensor(owner), self.tensor(each - (np.cumsum(lengths) - lengths)[owner])
-        scores = vectors.new_full((len(lists), max(int(lengths.max(initial=0)), keep)), -1e4)
-        scores = scores.index_put(
-            at, (vectors * target.index_select(0, at[0])).sum(1).float() + bias
-        )
+        if (entries := self._entries(lists)) is None:
+            return torch.zeros(len(lists), self.width, device=self._device)
+        lengths, owner = lists.lengths, entries.owner
+        longest = int(lengths.max())
+        skipped = np.arange(len(lists)) * longest - (np.cumsum(lengths) - lengths)
+        at = self.tensor(np.arange(len(owner)) + skipped[owner])
+        scores = torch.full((len(lists) * longest,), -1e4, device=self._device)
+        scores = scores.index_copy(0, at, entries.dot(target) + bias).view(len(lists), longest)
         logits = scores if softmax else torch.where(scores > -1e4, 0.0, scores.detach())
-        if scores.shape[1] > keep:
+        if longest > keep:
             logits = logits.masked_fill(scores < scores.topk(keep).values[:, -1:], -1e4)
-        weighted = vectors * logits.softmax(1)[at][:, None]
-        return vectors.new_zeros(len(lists), self.width).index_add(0, at[0], weighted)
+        return entries.sum(logits.softmax(1).flatten().index_select(0, at))
 
-    @torch.no_grad()
     def step(self, rate: float, scale: float, damping: float) -> None:
         """Row-wise Adagrad on gradients times `scale`. `damping` keeps rare ids' steps small."""
-        used = [(rows, owner, out.grad) for rows, owner, out in self._used if out.grad is not None]
-        self._used = []
-        if not sum(len(rows) for rows, _, _ in used):
-            return
-        bases = np.cumsum([0] + [len(grad) for _, _, grad in used])
-        pairs = [(r << 32) | (o + base) for (r, o, _), base in zip(used, bases, strict=False)]
-        by_row = np.sort(np.concatenate(pairs))
-        first = np.flatnonzero(np.diff(by_row >> 32, prepend=-1))
-        rows, grads = self.tensor(by_row[first] >> 32), torch.cat([grad for _, _, grad in used])
-        grad = F.embedding_bag(
-            self.tensor(by_row & 0xFFFFFFFF), grads, self.tensor(first), mode="sum"
-        )
-        squares = self.squares[rows] + grad.square().mean(1) * scale**2
-        self.squares[rows] = squares
-        grad *= (rate * scale * (squares + damping).rsqrt())[:, None]
-        self.weight.index_copy_(0, rows, self.weight.index_select(0, rows).sub_(grad))
+        self._gradient.apply(self.weight.numpy(), self.squares.numpy(), rate, scale, damping)
+
+    def _entries(self, lists: Lists) -> Entries | None:
+        if self.resting or not len(self.weight):
+            return None
+        if (lookup := self._rows.get(lists.ids)) is None:
+            lookup = self._rows[lists.ids] = np.append(self.find(lists.ids.keys), -1)
+        gradient = self._gradient if self.training else None
+        entries = Entries.of(lists, lookup, self.weight.numpy(), gradient)
+        return entries if len(entries.row) else None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "IdTable":
+        self._device = fn(torch.empty(0)).device
+        return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._rows.clear()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numba import njit
+from scipy.special import ndtr
 from torch import Tensor, nn
 
 from watchnext.features.attributes import Features
@@ -12,6 +13,8 @@ from watchnext.features.definitions import DEFAULTS
 from watchnext.features.ids import Array
 
 KNOTS = 48
+# Knots crowd towards the tails, as normal scores do: the highest rates differ most in effect.
+GRID = np.pad(ndtr(np.linspace(-2.8, 2.8, KNOTS // 2 - 2)), 1, constant_values=(0, 1))
 SAMPLE = 50_000
 # Missing is 0, and every real value is at least this.
 FLOOR = 0.1
@@ -45,10 +48,11 @@ class Quantiles(nn.Module):
             if not len(values):
                 continue
             # Half of the knots go by distinct values, so a column of mostly zeros keeps its tail.
-            grid, distinct = np.linspace(0, 1, KNOTS // 2), np.unique(values)
-            knots = np.unique([np.quantile(v, grid, method="nearest") for v in (values, distinct)])
+            knots = np.unique(
+                [np.quantile(v, GRID, method="nearest") for v in (values, np.unique(values))]
+            )
             middle = np.searchsorted(values, knots) + np.searchsorted(values, knots, "right")
-            level = (middle / (2 * len(values)) + np.linspace(0, 1, len(knots))) / 2
+            level = (middle / (2 * len(values)) + 3 * np.linspace(0, 1, len(knots))) / 4
             level = np.pad(FLOOR + (1 - FLOOR) * level, (0, KNOTS - len(knots)), "edge")
             self.knots[row, : len(knots)] = torch.from_numpy(knots)
             self.levels[row] = torch.from_numpy(level)

@@ -70,7 +70,7 @@ def test_gate_dropout_zeroes_a_tenth_of_the_weights_and_renormalises():
     model, x = MixtureOfExperts(5, 2, 8, [4], [4], gate_dropout=0.1), torch.randn(2_000, 5)
     gates = model.gates(x)
     assert (gates == 0).float().mean().item() == pytest.approx(0.1, abs=0.01)
-    assert torch.allclose(gates.sum(2), torch.ones(2_000, 2))
+    assert torch.allclose(gates.sum(1), torch.ones(2, 2_000))
     assert (model.eval().gates(x) > 0).all()
 
 
