@@ -12,7 +12,7 @@ from typing import Any, Final
 
 from watchnext.components.data.inbox import Inbox, Row
 from watchnext.components.data.journal import JournalError
-from watchnext.components.data.served import Served, ServedLog, new_request_id
+from watchnext.components.data.served import Served, ServedLog, new_request_id, packed_context
 from watchnext.components.recommender.answers import Answer, explained
 from watchnext.components.recommender.api import Recommender
 from watchnext.components.recommender.asks import Ask, ListAsk, RecommendAsk, SimilarAsk
@@ -66,7 +66,8 @@ class Worker:
     async def reply(self, call: str, ask: Ask) -> dict[str, Any]:
         started, now, lineup = time.perf_counter(), wall_clock(), self.fleet.lineup
         assigned, model = lineup.route(ask.user_id)
-        ask.settle_context(self.home.settings.features.context)
+        features = self.home.settings.features
+        ask.settle_context(features.context)
         served = Served(
             now,
             new_request_id(now),
@@ -86,6 +87,10 @@ class Worker:
                 answer = await self.lists.submit(Job(ask, model, assigned.arm))
                 served.items, served.detail = answer.item_ids, answer.detail
                 served.model_version, served.degraded = model.version, answer.degraded
+                if ask.context:
+                    values = {features.context_columns[n]: v for n, v in ask.context.items()}
+                    ranked = getattr(ask, "item_ids", ())
+                    served.context = packed_context(values, ranked, served.items)
         except DataError:
             raise
         except Exception:

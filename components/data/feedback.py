@@ -72,11 +72,11 @@ def pending_events(workspace: Workspace, cursor: Cursor) -> tuple[pl.DataFrame, 
     long enough, by the wall clock or by the time of the other events.
     """
     settings, inbox, now = workspace.settings, Inbox(workspace), wall_clock()
-    ends = inbox.ends()
+    ends, own = inbox.ends(), [*settings.features.context_columns.values()]
     rows = inbox.events(cursor.settled, ends.events)
     rows = rows.with_columns(
         pl.lit(None, event_type(name)).alias(name)
-        for name in (c.REQUEST, c.EVENT, c.POSITION, FOLLOWS, *PLACEMENT)
+        for name in (c.REQUEST, c.EVENT, c.POSITION, FOLLOWS, *PLACEMENT, *own)
         if name not in rows
     )
     since = (rows[RECEIVED][0] if len(rows) else now) - MATCH_WINDOW
@@ -92,7 +92,7 @@ def pending_events(workspace: Workspace, cursor: Cursor) -> tuple[pl.DataFrame, 
     waiting = lists.filter(unsettled & ~pl.col(_DUE))[RECEIVED].min() or now + 1
     rows = rows.with_columns((due & (pl.col(RECEIVED) < waiting)).cum_min().alias(_DUE))
 
-    shown = _shown(lists, now)
+    shown = _shown(lists, now, own)
     rows = _with_requests(rows, shown)
     parts = [rows.filter(pl.col(SEQ) > cursor.events), *_impressions(rows, shown, settings)]
     found = pl.concat(parts, how="diagonal").drop(SEQ, RECEIVED, _DUE)
@@ -114,15 +114,21 @@ def pending_events(workspace: Workspace, cursor: Cursor) -> tuple[pl.DataFrame, 
     return found.select(part.name for part in found if part.name in needed or part.count()), moved
 
 
-def _shown(lists: pl.DataFrame, now: int) -> pl.DataFrame:
+def _shown(lists: pl.DataFrame, now: int, own: list[str]) -> pl.DataFrame:
     """A row for each video of each list. A list for a time to come was only a preview."""
     real = pl.col(c.USER).is_not_null() & (pl.col(c.TIME).dt.epoch("us") <= now)
     positions = pl.int_ranges(1, pl.col("items").list.len() + 1, dtype=pl.Int32)
+    context = pl.col("context").str.json_decode(pl.Struct({n: pl.List(event_type(n)) for n in own}))
+    values = {name: context.struct.field(name) for name in own}
     return (
         lists.filter(real, pl.col("items").list.len() > 0)
         .with_columns(positions.alias(c.POSITION))
         .explode("items", c.POSITION)
         .rename({"items": c.ITEM})
+        .with_columns(
+            given.list.get(pl.min_horizontal(c.POSITION, given.list.len()) - 1).alias(name)
+            for name, given in values.items()
+        )
     )
 
 
@@ -145,7 +151,7 @@ def _impressions(rows: pl.DataFrame, shown: pl.DataFrame, settings: Settings) ->
     clicks, mode = c.CLICK in settings.objectives, settings.serving.impressions
     rows = rows.filter(pl.col(c.ITEM).is_not_null())
     # What the app says of a video's place is truer than what it was sent.
-    place = (c.POSITION, *PLACEMENT)
+    place = (c.POSITION, *PLACEMENT, *settings.features.context_columns.values())
     answers = rows.group_by(KEY).agg(pl.col(c.CLICK).max(), pl.col(place).min())
     answered = shown.join(answers, on=KEY, suffix="__").with_columns(
         pl.coalesce(f"{name}__", name).alias(name) for name in place
@@ -168,7 +174,7 @@ def _impressions(rows: pl.DataFrame, shown: pl.DataFrame, settings: Settings) ->
 
 def _implied(rows: pl.DataFrame, settings: Settings) -> list[str]:
     """The flags that the app sends only when they are set, so that silence means no."""
-    flags = [name for name, objective in settings.objectives.items() if objective.kind == "binary"]
+    flags = [name for name, objective in settings.logged.items() if objective.kind == "binary"]
     implied = [n for n in flags if n in rows and rows[n].count() and (rows[n] > 0).all()]
     return [name for name in flags if name in (c.CLICK, *implied)]
 

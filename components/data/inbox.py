@@ -81,7 +81,8 @@ class Inbox(Journal):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
-        self.objectives = workspace.settings.objectives
+        self.objectives = workspace.settings.logged
+        self._context = workspace.settings.features.context_columns.values()
 
     def add_events(self, rows: Sequence[Row]) -> None:
         """On the disk when it returns. Repeats and forgotten users are left out."""
@@ -154,7 +155,7 @@ class Inbox(Journal):
 
     def _decoded(self, body: pl.Series, time: pl.Series) -> pl.DataFrame:
         names = [n for n in DESCRIPTIVE if n not in (*READ_ONLY, FOLLOWS, c.TIME)]
-        names += dict.fromkeys([*c.FEEDBACK, *self.objectives])
+        names += dict.fromkeys([*c.FEEDBACK, *self.objectives, *self._context])
         rows = body.str.json_decode(pl.Struct({name: event_type(name) for name in names}))
         needed = (c.USER, c.ITEM, c.CLICK)
         given = [part for part in rows.struct.unnest() if part.name in needed or part.count()]

@@ -1,7 +1,7 @@
 """Every list that the service has answered with, for training, experiments and `explain`."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Final
 
@@ -35,6 +35,8 @@ class Served:
     degraded: bool = False
     failed: bool = False
     latency_ms: float = 0
+    context: str | None = None
+    """From `packed_context`."""
     items: Sequence[str] = ()
     detail: Any = None
     """Why each item was shown: anything that orjson can write."""
@@ -53,6 +55,20 @@ _TYPES: Final = {
 def new_request_id(received: int) -> str:
     """Ids sort by time, so their index grows at one end and also finds a period's lists."""
     return f"{received:014x}{secrets.token_hex(9)}"
+
+
+def packed_context(values: Mapping[str, Any], ranked: Sequence[str], served: Sequence[str]) -> str:
+    """JSON with a list for each column: of one value, or of one for each video `served`.
+
+    A list among `values` follows the order of `ranked`, as the caller gave them.
+    """
+    first = {item: place for place, item in reversed(list(enumerate(ranked)))}
+    return orjson.dumps(
+        {
+            name: [value[first[item]] for item in served] if isinstance(value, list) else [value]
+            for name, value in values.items()
+        }
+    ).decode()
 
 
 class ServedLog(Journal):
@@ -120,7 +136,7 @@ class ServedLog(Journal):
             "seq": pl.Int64,
             "received": pl.Int64,
             c.TIME: pl.Int64,
-            **dict.fromkeys((c.REQUEST, "call", c.USER, *PLACEMENT, "items"), pl.String),
+            **dict.fromkeys((c.REQUEST, "call", c.USER, *PLACEMENT, "context", "items"), pl.String),
         }
         wanted = (
             "SELECT seq FROM lists WHERE seq > ? "

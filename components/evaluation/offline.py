@@ -82,7 +82,7 @@ class Window:
         ranker, log = model.ranker, self.log
         if not ranker.heads.objectives or not len(self.rows):
             return
-        examples = Examples(ranker, model.facts.shape.priors, log, self.rows)
+        examples = Examples(ranker, model.facts.shape.priors, log, self.rows, model.own)
         found.labels, found.predictions = examples.labels, ranker.heads.values(examples.logits())
         with torch.no_grad():
             shared = examples.forward(np.arange(len(self.rows))[:: len(self.rows) // 4096 + 1])[1]

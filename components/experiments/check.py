@@ -12,7 +12,13 @@ from watchnext.components.data.served import ServedLog
 from watchnext.components.experiments.decision import Decision, decide
 from watchnext.components.experiments.outcomes import measure
 from watchnext.components.experiments.record import Deployment, DeploymentRecord
-from watchnext.components.experiments.release import announce, crowned, next_place
+from watchnext.components.experiments.release import (
+    OVERTAKEN,
+    announce,
+    crowned,
+    is_overtaken,
+    next_place,
+)
 from watchnext.components.experiments.status import analysis_table, save_analysis
 from watchnext.components.experiments.turn import turn
 from watchnext.components.experiments.webhook import notify
@@ -100,6 +106,11 @@ def _act(
 
 
 def _start_waiting(workspace: Workspace, deployment: Deployment, version: str) -> str:
+    record = DeploymentRecord(workspace)
+    if is_overtaken(workspace, version, deployment.champion):
+        message = f"Version {version} is dropped: {OVERTAKEN}"
+        record.write(deployment.but(waiting=None), "drop", message)
+        return message
     # Imported here because it loads torch, which a routine check does not need.
     from watchnext.components.evaluation.regate import regate
 
@@ -107,7 +118,6 @@ def _start_waiting(workspace: Workspace, deployment: Deployment, version: str) -
         if not ours:
             return f"Version {version} waits for another command to finish."
         report = regate(workspace, version)
-    record = DeploymentRecord(workspace)
     with record.locked() as latest:
         if latest.revision != deployment.revision:
             return f"The deployment changed while version {version} was gated again."

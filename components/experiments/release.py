@@ -28,6 +28,10 @@ __all__ = ["Outcome", "notify", "promote", "release", "resume", "rollback", "sta
 log = logging.getLogger(__name__)
 
 State = Literal["champion", "challenger", "waiting", "held"]
+OVERTAKEN = (
+    "the champion's weights or rules have changed since it was trained. The next retrain takes "
+    "its place."
+)
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,8 @@ def next_place(now: Deployment, version: str, workspace: Workspace) -> tuple[Dep
     if now.challenger:
         message = f"{passed}, and waits for the experiment on version {now.challenger} to end."
         return now.but(waiting=version), Outcome("waiting", message)
+    if is_overtaken(workspace, version, now.champion):
+        return now.but(waiting=version), Outcome("waiting", f"{passed}, but {OVERTAKEN}")
     now = now.but(waiting=None)
     if not now.champion or (workspace.settings.rollout.mode == "immediate" and not now.external):
         return crowned(now, version), Outcome("champion", f"{passed} and is the champion.")
@@ -229,7 +235,20 @@ def _challenged(
     )
 
 
+def is_overtaken(workspace: Workspace, version: str, champion: str | None) -> bool:
+    """Whether releasing a retrain would undo weights or rules that have won, or lost, since."""
+    made = _manifest(workspace, version)
+    if champion is None or made.get("inherited") is None:
+        return False
+    own, theirs = (m["states"]["shipped"]["pins"] for m in (made, _manifest(workspace, champion)))
+    return theirs not in (own, made["inherited"])
+
+
 def _gates(workspace: Workspace, version: str) -> str:
+    return str((_manifest(workspace, version).get("gates") or {}).get("outcome", "never run"))
+
+
+def _manifest(workspace: Workspace, version: str) -> dict[str, Any]:
     # A local copy is enough, so a rollback works even when mlflow.yaml does not load.
     local = version.isdigit() and workspace.bundle(version).is_dir()
     folder = workspace.bundle(version) if local else Registry(workspace).fetch(version)
@@ -238,4 +257,4 @@ def _gates(workspace: Workspace, version: str) -> str:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
     except ValueError:
         raise ModelError(f"{path} is damaged, so version {version} cannot serve.") from None
-    return str((manifest.get("gates") or {}).get("outcome", "never run"))
+    return manifest

@@ -27,6 +27,10 @@ class OwnFeature:
     part: Part
     settings: Settings
 
+    @property
+    def name(self) -> str:
+        return f"plugin.{self.part.name}"
+
     def __call__(self, queries: Queries, catalog: Catalog, query: Array, item: Array) -> Features:
         values = np.empty((len(query), 1), np.float32)
         for first in range(0, len(queries), CHUNK):
@@ -37,7 +41,7 @@ class OwnFeature:
                     found = inputs.per_pair(pairs, self.part.function(pairs))
                 values[rows, 0] = found.cast(pl.Float32).to_numpy()
         values[np.isinf(values)] = np.nan
-        return Features((f"plugin.{self.part.name}",), values)
+        return Features((self.name,), values)
 
 
 class OwnSource(Source):

@@ -20,8 +20,8 @@ def labels(log: Log, rows: Array, objectives: Mapping[str, Objective]) -> Array:
     """[rows, objectives], NaN wherever a value is unknown or could not have been observed."""
     found = np.full((len(rows), len(objectives)), np.nan, np.float32)
     for column, (name, objective) in enumerate(objectives.items()):
-        if name in log.rows.columns:
-            values = log.rows[name].gather(rows).cast(pl.Float32).to_numpy()
+        if name in log.outcomes.columns:
+            values = log.outcomes[name].gather(rows).cast(pl.Float32).to_numpy()
             found[:, column] = np.minimum(values, 1) if objective.kind == "binary" else values
         if objective.observed == "click":
             found[~log.watched[rows], column] = np.nan

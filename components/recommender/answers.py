@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import orjson
+
 from watchnext.components.data.served import Served
 from watchnext.core.errors import DataError
 from watchnext.features.clock import to_datetime
@@ -60,6 +62,7 @@ def account(served: Served) -> dict[str, Any]:
     return {
         **{name: value for name, value in asdict(served).items() if name not in _INNER},
         "timestamp": to_datetime(served.timestamp).isoformat(),
+        "context": served.context and orjson.loads(served.context),
         "degraded": bool(served.degraded),
         "failed": bool(served.failed),
         "explored": (served.detail or {}).get("explored"),

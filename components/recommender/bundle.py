@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from watchnext.components.recommender.model import Facts, Model
 from watchnext.core.errors import ModelError
 from watchnext.core.settings import Settings
+from watchnext.core.settings.pins import Pin
 from watchnext.core.workspace import Workspace
 from watchnext.features.store import Snapshot
 
@@ -47,6 +48,8 @@ class Lineage(BaseModel):
     parent: str | None = None
     shipping: bool = False
     """Made by a retrain, and not as an experiment."""
+    inherited: dict[str, Pin] | None = None
+    """For a retrain, the pins of the champion at the time."""
     gates: dict[str, Any] = {}
     created: datetime | None = None
     run_id: str | None = None
@@ -113,6 +116,10 @@ class Bundle:
     @property
     def settings(self) -> Settings:
         return Settings.model_validate(self.manifest.settings)
+
+    @property
+    def pins(self) -> dict[str, Pin]:
+        return self.manifest.states[SHIPPED].pins
 
     def applied_to(self, workspace: Workspace) -> Workspace:
         """The workspace with this model's own settings."""

@@ -32,9 +32,15 @@ def refresh_features(workspace: Workspace, log: Log | None = None) -> int:
         lake, keep = Lake(workspace), timedelta(workspace.settings.data.offline_days)
         if log is None and (size := stored_rows(lake)) > workspace.settings.compute.partition_rows:
             with partitioned_rows(lake, size) as (users, items, layout):
-                return store.write(users, Snapshot(items, layout, origin), rebuilt, keep)
-        log = log or Log(lake.events(), lake.items(), lake.users(), workspace.settings)
-        return store.refresh(log, origin, rebuilt, keep)
+                count = store.write(users, Snapshot(items, layout, origin), rebuilt, keep)
+        else:
+            log = log or Log(lake.events(), lake.items(), lake.users(), workspace.settings)
+            count = store.refresh(log, origin, rebuilt, keep)
+        if origin["plugins"] or before.get("plugins"):
+            from watchnext.components.plugins.views import publish
+
+            publish(workspace, store.feast)
+        return count
 
 
 def feature_origin(workspace: Workspace) -> dict[str, Any]:
@@ -49,5 +55,6 @@ def feature_origin(workspace: Workspace) -> dict[str, Any]:
         # Feast's registry holds absolute paths, so a moved workspace must register its views again.
         "place": hashlib.sha256(bytes(workspace.root)).hexdigest(),
         "cursor": lake.cursor(),
+        "plugins": [plugin.digest for plugin in settings.plugins],
         "settings": hashlib.sha256(repr(chosen).encode()).hexdigest(),
     }

@@ -96,15 +96,24 @@ class Tracker:
         self.store = TrackingStore(workspace)
 
     @contextmanager
-    def run(self, name: str, nested: bool = False) -> Iterator[Run]:
-        """A run that ends as its block does. `nested` puts it under the workspace's open run."""
+    def run(self, name: str, nested: bool = False, again: str | None = None) -> Iterator[Run]:
+        """A run that ends as its block does. `nested` puts it under the workspace's open run.
+
+        `again` is the id of a run to go on with, if MLflow still has it.
+        """
         tags = {"mlflow.source.name": "watchnext", "code_version": code_version()}
         outer = [run for run in _open_runs.get() if run.store.root == self.store.root]
         if nested and outer:
             tags["mlflow.parentRunId"] = outer[-1].id
         with self.store.connected() as client:
-            created = client.create_run(self.store.experiment_id, tags=tags, run_name=name)
-        run = self.existing(created.info.run_id)
+            experiments = [self.store.experiment_id]
+            if again and client.search_runs(experiments, f"attributes.run_id = '{again}'"):
+                client.update_run(again, "RUNNING")
+                client.set_tag(again, "error", "")
+                client.delete_tag(again, "error")
+            else:
+                again = client.create_run(*experiments, tags=tags, run_name=name).info.run_id
+        run = self.existing(str(again))
         token = _open_runs.set((*_open_runs.get(), run))
         try:
             yield run

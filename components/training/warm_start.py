@@ -1,5 +1,6 @@
 """Whether a retrain may continue from the champion."""
 
+from watchnext.components.plugins.parts import is_learnt
 from watchnext.components.recommender.bundle import Bundle
 from watchnext.components.recommender.model import Model
 from watchnext.components.training.timeline import Timeline
@@ -45,7 +46,9 @@ def parent_model(
 
 def changed_blocks(before: Settings, after: Settings) -> list[str]:
     old, new = (s.model_dump(exclude=_FREE) for s in (before, after))  # type: ignore[arg-type]
-    blocks = ("objectives", "features", "retrieval", "ranker", "training")
+    for dumped, settings in ((old, before), (new, after)):
+        dumped["plugins"] = list(filter(is_learnt, settings.plugins))
+    blocks = ("objectives", "plugins", "features", "retrieval", "ranker", "training")
     # Order matters too: it is the order of the model's outputs.
     return [
         block

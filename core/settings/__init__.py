@@ -25,6 +25,7 @@ from watchnext.core.settings.rollout import RolloutSettings, ScheduleSettings
 from watchnext.core.settings.section import Section
 from watchnext.core.settings.serving import ServingSettings
 from watchnext.core.settings.stores import StoreSettings
+from watchnext.core.settings.tuning import TuneSettings
 
 S = TypeVar("S", bound=Section)
 
@@ -38,6 +39,7 @@ class Settings(Section):
     retrieval: RetrievalSettings = RetrievalSettings()
     ranker: RankerSettings = RankerSettings()
     training: TrainingSettings = TrainingSettings()
+    tune: TuneSettings = TuneSettings()
     gates: GateSettings = GateSettings()
     serving: ServingSettings = ServingSettings()
     rollout: RolloutSettings = RolloutSettings()
@@ -81,19 +83,23 @@ class Settings(Section):
 
     def with_overrides(self, overrides: Sequence[str]) -> "Settings":
         """Applies `KEY=VALUE` strings, where a key is dotted and a value is YAML."""
-        values = self.model_dump()
-        for override in overrides:
-            key, equals, text = override.partition("=")
-            if not equals:
-                raise SettingsError(f"--set {override}: write KEY=VALUE, as in ranker.experts=8.")
-            *parents, leaf = key.strip().split(".")
-            block = values
-            for parent in parents:
-                block = block.setdefault(parent, {})
-                if not isinstance(block, dict):
-                    raise SettingsError(f"--set {override}: {parent} has no keys under it.")
-            block[leaf] = _parse(text, f"--set {override}")
-        return _validate(Settings, values, "--set")
+        return _validate(Settings, overridden(self.model_dump(), overrides), "--set")
+
+
+def overridden(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Changes `values` in place."""
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise SettingsError(f"--set {override}: write KEY=VALUE, as in ranker.experts=8.")
+        *parents, leaf = key.strip().split(".")
+        block = values
+        for parent in parents:
+            block = block.setdefault(parent, {})
+            if not isinstance(block, dict):
+                raise SettingsError(f"--set {override}: {parent} has no keys under it.")
+        block[leaf] = _parse(text, f"--set {override}")
+    return values
 
 
 def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:

@@ -1,0 +1,161 @@
+"""`watchnext tune`: trials within a time budget, as nested MLflow runs. It registers nothing."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+
+from watchnext.components.data.lake import Lake
+from watchnext.components.recommender.refresh import load_log
+from watchnext.components.training import pages
+from watchnext.components.training.experiment import prepared
+from watchnext.components.training.study import Study, Trial
+from watchnext.components.training.timeline import Timeline
+from watchnext.components.training.tracking import Run, Tracker
+from watchnext.components.training.trial import OutOfTime, run_trial
+from watchnext.core.errors import ModelError, SettingsError, WatchnextError
+from watchnext.core.files import replacing
+from watchnext.core.settings import overridden
+from watchnext.core.workspace import SETTINGS_FILE, Workspace
+from watchnext.features.clock import to_datetime
+
+TUNED_FILE = "watchnext.tuned.yaml"
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Tuned:
+    metric: str
+    trials: int
+    baseline: float
+    best: float
+    overrides: list[str]
+    """Those that were given, and then those of the best trial."""
+    file: Path
+
+
+def tune(
+    saved: Workspace, seconds: float, trials: int | None = None, overrides: Sequence[str] = ()
+) -> Tuned:
+    """`seconds` is this call's budget, and `trials` counts those of earlier calls too."""
+    deadline = time.monotonic() + seconds
+    workspace = prepared(saved, overrides)
+    lake, metric = Lake(workspace), workspace.settings.tune.metric
+    if not metric.endswith(("_at_10", "pool_recall", ".auc", ".user_auc", ".nce", ".rmse")):
+        raise SettingsError(
+            f"tune.metric: {metric} is not a measure of quality. Name one such as ndcg_at_10, "
+            "recall_at_10, click.auc, click.nce or watch_seconds.rmse."
+        )
+    gate = Timeline.cut(load_log(workspace)).gate
+    with _alone(workspace) as folder:
+        study = Study(folder / "studies.log", workspace.settings, lake.revision(), gate)
+        search = Search(workspace, study, deadline)
+        with search.tracked():
+            with suppress(OutOfTime):
+                while len(study.tried) < (trials or float("inf")) and (trial := study.ask()):
+                    search.attempt(trial)
+            if not study.tried:
+                raise WatchnextError(
+                    "The time ran out before one model was trained. Give more --minutes."
+                )
+            study.note("ended", True)
+            best, first = study.best, study.tried[0]
+            chosen = [*overrides, *best.overrides]
+            file = _write(workspace, chosen)
+            search.conclude(file)
+    return Tuned(metric, len(study.tried), first.value or 0, best.value or 0, chosen, file)
+
+
+class Search:
+    def __init__(self, workspace: Workspace, study: Study, deadline: float) -> None:
+        self.workspace, self.study, self.deadline = workspace, study, deadline
+        self.tracker, self.metric = Tracker(workspace), workspace.settings.tune.metric
+        self.batches = [batch.number for batch in Lake(workspace).batches()]
+
+    @contextmanager
+    def tracked(self) -> Iterator[None]:
+        """The parent run, which a resumed search goes on with."""
+        if tried := len(self.study.tried):
+            logger.info("Going on with an earlier search, after %d trials.", tried)
+        with self.tracker.run(f"tune {self.metric}", again=self.study.notes.get("run")) as run:
+            self.parent = run
+            if self.study.notes.get("run") != run.id:
+                self.study.note("run", run.id)
+                run.settings({"tune": self.workspace.settings.tune.model_dump(mode="json")})
+                self._describe(run)
+            yield
+
+    def attempt(self, trial: Trial) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+        count = len(self.study.tried)
+        name = f"trial {count}: {pages.short(trial.overrides) or 'as configured'}"
+        try:
+            with self.tracker.run(name, nested=True) as run:
+                pages.show_settings(run, self.workspace.with_overrides(trial.overrides).settings)
+                self._describe(run)
+                left = self.deadline - time.monotonic()
+                metrics = run_trial(self.workspace, trial.overrides, self.study.until, left)
+                run.metrics(metrics)
+                if self.metric not in metrics:
+                    known = ", ".join(
+                        n for n in metrics if f"{n}.low" in metrics and n.count(".") < 2
+                    )
+                    raise SettingsError(
+                        f"tune.metric: there is no {self.metric}. There are: {known}."
+                    )
+        except (
+            ModelError,
+            SettingsError,
+        ) as error:  # It diverged, or its settings do not go together.
+            if not trial.overrides:
+                raise
+            logger.warning("%s failed. %s", name, error)
+            self.study.tell(trial, None)
+            return
+        self.study.note(f"metrics {trial.number}", metrics)
+        self.study.tell(trial, metrics[self.metric])
+        logger.info("%s %.4g  %s", self.metric, metrics[self.metric], name)
+
+    def conclude(self, file: Path) -> None:
+        best = self.study.best
+        self.parent.metrics(self.study.notes[f"metrics {best.number}"])
+        self.parent.tags({"best": " ".join(best.overrides) or "as configured"})
+        with self.parent.store.connected() as client:
+            client.log_artifact(self.parent.id, str(file))
+
+    def _describe(self, run: Run) -> None:
+        until = to_datetime(self.study.until)
+        pages.show_data(run, "", self.batches, f", before {until:%Y-%m-%d %H:%M}")
+        run.tags({"training": "search, judged on events before the gate window"})
+
+
+@contextmanager
+def _alone(workspace: Workspace) -> Iterator[Path]:
+    """Not the workspace's lock, for which every scheduled flow would have to wait."""
+    folder = workspace.state / "tune"
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / "tune.lock", timeout=0):
+            yield folder
+    except Timeout:
+        raise WatchnextError(f"Another `watchnext tune` is running in {workspace.root}.") from None
+
+
+def _write(workspace: Workspace, overrides: Sequence[str]) -> Path:
+    values = yaml.safe_load((workspace.root / SETTINGS_FILE).read_bytes()) or {}
+    changes = [f"#   {' '.join(override.split())}" for override in overrides] or ["#   none"]
+    head = [
+        f"# {SETTINGS_FILE} with these changes. Copy it over that file to adopt them.",
+        *changes,
+    ]
+    body = yaml.safe_dump(overridden(values, overrides), sort_keys=False, allow_unicode=True)
+    with replacing(workspace.root / TUNED_FILE) as scratch:
+        scratch.write_text("\n".join([*head, body]), encoding="utf-8")
+    return workspace.root / TUNED_FILE
