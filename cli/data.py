@@ -103,10 +103,12 @@ def _list(workspace: "Workspace") -> None:
 def _undo(workspace: "Workspace", number: int, folder: Path) -> None:
     from watchnext.components.data.ingest import models_trained_on
     from watchnext.components.data.lake import Lake
+    from watchnext.components.training.registry import Registry
 
     batch = Lake(workspace).undo(number)
     typer.echo(f"Took out batch {number}: {batch.summary()}.")
     _refresh(workspace)
+    Registry(workspace).gather()
     if models := models_trained_on(workspace, number):
         typer.echo(f"Model versions that trained on it: {', '.join(models)}.")
     else:

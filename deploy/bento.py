@@ -5,17 +5,14 @@ import hashlib
 import logging
 import shutil
 import tempfile
-from importlib import metadata
 from pathlib import Path
 from typing import Any, Final
 
 import yaml
-from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 
 import watchnext
 from watchnext.components.recommender.bundle import Bundle
-from watchnext.components.training.registry import Registry
+from watchnext.components.training.registry import Registry, copy_package, requirements
 from watchnext.core.errors import WatchnextError
 from watchnext.core.workspace import Workspace
 from watchnext.deploy.home import BUNDLE, LABEL, Label
@@ -72,7 +69,11 @@ def _build(workspace: Workspace, bundle: Bundle, version: str, tag: str, owner: 
         "service": "watchnext.deploy.service:Watchnext",
         "labels": {"workspace": owner, "model_version": version},
         "description": _README.format(version=version, tag=tag),
-        "python": {"packages": _requirements(), "lock_packages": False, "pack_git_packages": False},
+        "python": {
+            "packages": requirements(workspace),
+            "lock_packages": False,
+            "pack_git_packages": False,
+        },
     }
     logging.getLogger("bentoml").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as empty:
@@ -83,7 +84,7 @@ def _build(workspace: Workspace, bundle: Bundle, version: str, tag: str, owner: 
             enabled_features=["no_image"],
         )
     source, package = Path(created.path) / "src", Path(watchnext.__file__).parent
-    shutil.copytree(package, source / PACKAGE, ignore=shutil.ignore_patterns("*.pyc", ".*"))
+    copy_package(source)
     shutil.copytree(bundle.folder, source / BUNDLE)
     settings = workspace.settings.model_dump(include=SERVED_SETTINGS)
     label = Label(version=version, workspace=workspace.root, settings=settings)  # type: ignore[arg-type]
@@ -94,15 +95,6 @@ def _build(workspace: Workspace, bundle: Bundle, version: str, tag: str, owner: 
     # Numba keeps its compiled kernels only while their source files keep their times.
     for file in saved.rglob("*.py"):
         shutil.copystat(package / file.relative_to(saved), file)
-
-
-def _requirements() -> list[str]:
-    """watchnext's dependencies, at the versions installed here."""
-    wanted = [Requirement(line) for line in metadata.requires(PACKAGE) or ()]
-    for each in (needed := [each for each in wanted if each.marker is None]):
-        # A local version, such as +cpu, is not on the package index.
-        each.specifier = SpecifierSet(f"=={metadata.version(each.name).partition('+')[0]}")
-    return list(map(str, needed))
 
 
 def _in_use(bento: Any) -> bool:

@@ -1,12 +1,11 @@
 """One view's files in Feast's offline store: each refresh adds the rows that it changed."""
 
-import shutil
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import polars as pl
 
-from watchnext.core.files import replacing
+from watchnext.core.files import remove, replacing
 
 _STAMP = "%Y%m%dT%H%M%S%f"
 _WHOLE = "whole"
@@ -18,7 +17,7 @@ class OfflineRows:
 
     def __init__(self, folder: Path, now: datetime, keep: timedelta, anew: bool) -> None:
         if anew:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove(folder)
         self._folder, self._now, self._added = folder, now, 0
         wholes = {_written(file) for file in folder.glob(f"*-{_WHOLE}-*.parquet")}
         self._expired = {time for time in wholes if now - time >= keep}
@@ -36,7 +35,7 @@ class OfflineRows:
     def prune(self) -> None:
         for file in self._folder.glob("*.parquet") if self._expired else ():
             if _written(file) < max(self._expired):
-                file.unlink()
+                remove(file)
 
 
 def _written(file: Path) -> datetime:

@@ -1,9 +1,11 @@
 """The workspace's Feast repository. One writer rebuilds its rows from the log."""
 
+import hashlib
 import json
+import uuid
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
@@ -11,13 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
-import yaml
 
 from watchnext.core import columns as c
-from watchnext.core.files import replacing
+from watchnext.core.errors import StoreError
+from watchnext.core.files import reaching, replacing
 from watchnext.core.progress import track
+from watchnext.core.settings.stores import StoreSettings
+from watchnext.core.workspace import Workspace
 from watchnext.features.log import Log
 from watchnext.features.offline import OfflineRows
+from watchnext.features.repository import CHANGING, FILLING, Repository
 from watchnext.features.rows import (
     ATTRIBUTE,
     CHANGED_AT,
@@ -33,14 +38,7 @@ if TYPE_CHECKING:
 
 WRITE_BATCH = 10_000
 _ATTRIBUTES = pl.selectors.starts_with(ATTRIBUTE)
-_CONFIG = {
-    "project": "watchnext",
-    "provider": "local",
-    "registry": {"path": "registry.db", "cache_ttl_seconds": 0},
-    "offline_store": {"type": "duckdb"},
-    "online_store": {"type": "sqlite", "path": "online.db"},
-    "entity_key_serialization_version": 3,
-}
+_EMBEDDED = StoreSettings()
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,8 @@ class Snapshot:
 
     @classmethod
     def read(cls, path: Path) -> "Snapshot":
-        return cls.parse(path.read_bytes())
+        with reaching(path):
+            return cls.parse(path.read_bytes())
 
     @classmethod
     def parse(cls, content: bytes) -> "Snapshot":
@@ -76,16 +75,26 @@ class Snapshot:
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.items_file, self.users_file = folder / "items.parquet", folder / "users.parquet"
-        self.online_file = folder / "online.db"
+    def __init__(
+        self, folder: Path, stores: StoreSettings = _EMBEDDED, shared: Path | None = None
+    ) -> None:
+        """`folder` is this machine's. The files that every machine reads are there or `shared`."""
+        self.folder, self.shared = folder, shared or folder
+        self.items_file = self.shared / "items.parquet"
+        self.users_file = self.shared / "users.parquet"
+        self.repository = Repository(folder, stores)
+
+    @classmethod
+    def of(cls, workspace: Workspace) -> "Store":
+        shared = workspace.files / workspace.feast.name
+        return cls(workspace.feast, workspace.settings.stores, shared)
+
+    def reopened(self) -> "Store":
+        return Store(self.folder, self.repository.stores, self.shared)
 
     @cached_property
     def feast(self) -> "FeatureStore":
-        from feast import FeatureStore
-
-        return FeatureStore(repo_path=str(self.folder))
+        return self.repository.open()
 
     @cached_property
     def _user_view(self) -> Any:
@@ -94,10 +103,15 @@ class Store:
         return self.feast.get_feature_view(USER_VIEW)
 
     def origin(self) -> Mapping[str, Any]:
-        if not self.items_file.exists():
-            return {}
-        notes = json.loads(pl.read_parquet_metadata(self.items_file)["watchnext"])
+        with reaching(self.shared):
+            if not self.items_file.exists():
+                return {}
+            notes = json.loads(pl.read_parquet_metadata(str(self.items_file))["watchnext"])
         return dict(notes["origin"])
+
+    def is_online(self, origin: Mapping[str, Any]) -> bool:
+        """Whether the online store has the rows made from `origin`. Redis may have lost them."""
+        return self.repository.note() == _digest(origin)
 
     def read_user(self, user_id: str) -> UserRow:
         """The one online read that a request makes.
@@ -120,17 +134,16 @@ class Store:
 
     def erase_user(self, user_id: str) -> None:
         """After a refresh without the user: deleted rows linger in the file's free pages."""
-        from watchnext.features.online import SqliteRows
         from watchnext.features.views import USER_VIEW
 
-        with closing(SqliteRows(self.online_file, self.feast.config)) as online:
+        with self.repository.reaching(), closing(self.repository.rows(self.feast.config)) as online:
             online.delete(USER_VIEW, pl.Series(c.USER, [user_id]))
             online.scrub()
 
     def read_users(self, user_ids: Sequence[str]) -> pl.DataFrame:
         """The same rows in bulk, in the order asked."""
         asked = pl.LazyFrame({c.USER: user_ids}, {c.USER: pl.String})
-        stored = pl.scan_parquet(self.users_file, glob=False).drop(CHANGED_AT)
+        stored = pl.scan_parquet(str(self.users_file), glob=False).drop(CHANGED_AT)
         return asked.join(stored, on=c.USER, how="left", maintain_order="left").collect()
 
     def refresh(
@@ -152,30 +165,27 @@ class Store:
         `users` are sorted by id from the first part to the last, and are held one part at a time.
         `from_scratch` also drops the offline rows of earlier refreshes, which else stay for `keep`.
         """
-        from watchnext.features.online import SqliteRows
         from watchnext.features.views import ITEM_VIEW, USER_VIEW, WRITTEN_AT, feast_objects
 
-        with replacing(self.folder / "feature_store.yaml") as scratch:
-            scratch.write_text(yaml.safe_dump(_CONFIG))
-        # A crash leaves this behind, and then the stores may hold rows that no snapshot lists.
-        unfinished = self.folder / "refreshing"
-        from_scratch |= unfinished.exists()
-        unfinished.touch()
-        now, count = datetime.now(UTC), 0
-        with closing(SqliteRows(self.online_file, self.feast.config)) as online:
+        self.repository.describe()
+        # After a crash, the stores may hold rows that no snapshot lists.
+        from_scratch |= (self.repository.note() or "").startswith((FILLING, CHANGING))
+        is_online, now, count = self.is_online(self.origin()), datetime.now(UTC), 0
+        with self._changing(items.origin) as online:
             with warnings.catch_warnings():
                 # Feast calls on-demand views experimental on each apply.
                 warnings.simplefilter("ignore")
-                self.feast.apply(feast_objects(self.folder / "offline", items.rows.schema))
+                self.feast.apply(feast_objects(self.shared / "offline", items.rows.schema))
             for view, key, parts, file in (
                 (USER_VIEW, c.USER, users, self.users_file),
                 (ITEM_VIEW, c.ITEM, [items.rows.lazy()], self.items_file),
             ):
                 parts = [part.drop(_ATTRIBUTES) for part in parts]
-                before = pl.scan_parquet(file, glob=False) if file.exists() else parts[0].clear()
-                before = before.drop(_ATTRIBUTES)
+                before = parts[0].clear()
+                if file.exists():
+                    before = pl.scan_parquet(str(file), glob=False).drop(_ATTRIBUTES)
                 anew = from_scratch or before.collect_schema() != parts[0].collect_schema()
-                offline = OfflineRows(self.folder / "offline" / view, now, keep, anew)
+                offline = OfflineRows(self.shared / "offline" / view, now, keep, anew)
                 pairs = _beside(parts, before, key)
                 for rows, old in track(pairs, f"Writing {view} to Feast", len(parts)):
                     changed = rows if anew or old.is_empty() else _changed(rows, old)
@@ -183,15 +193,37 @@ class Store:
                     offline.add(kept.with_columns(pl.lit(now).alias(WRITTEN_AT)))
                     gone = old.select(key).join(rows, on=key, how="anti")[key]
                     online.delete(view, gone)
-                    for batch in changed.iter_slices(WRITE_BATCH):
+                    for batch in (changed if is_online else rows).iter_slices(WRITE_BATCH):
                         online.write(view, batch, key, now)
                     count += len(changed) + len(gone)
                 offline.prune()
-        with replacing(self.users_file) as scratch:
-            pl.concat(users).sink_parquet(scratch, row_group_size=WRITE_BATCH)
-        items.write(self.items_file)
-        unfinished.unlink()
+            with replacing(self.users_file) as scratch:
+                pl.concat(users).sink_parquet(scratch, row_group_size=WRITE_BATCH)
+            items.write(self.items_file)
         return count
+
+    @contextmanager
+    def _changing(self, origin: Mapping[str, Any]) -> Iterator[Any]:
+        """Yields the online store's writer, with a note beside the rows of how far it has come."""
+        repository = self.repository
+        state = FILLING if (repository.note() or FILLING).startswith(FILLING) else CHANGING
+        repository.leave_note(ours := f"{state} {uuid.uuid4().hex}")
+        with (
+            repository.reaching(),
+            reaching(self.shared),
+            closing(repository.rows(self.feast.config)) as online,
+        ):
+            yield online
+        if (found := repository.note()) != ours:
+            repository.leave_note(state if found else FILLING)
+            raise StoreError(
+                f"{repository} was emptied or written by another during the refresh. Ingest again."
+            )
+        repository.leave_note(_digest(origin))
+
+
+def _digest(origin: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(origin, sort_keys=True).encode()).hexdigest()
 
 
 def _beside(

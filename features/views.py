@@ -1,5 +1,6 @@
 """Feast's entities and views. Times in them are microseconds since the epoch."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from feast.on_demand_feature_view import on_demand_feature_view
 from feast.types import Array, Float32, Float64, Int64, String, UnixTimestamp
 
 from watchnext.core import columns as c
+from watchnext.core.files import is_local
 from watchnext.features import definitions
 from watchnext.features.affinity import affinity
 from watchnext.features.attributes import Attributes
@@ -105,6 +107,7 @@ def _view(folder: Path, entity: Entity, schema: dict[str, Any]) -> FeatureView:
         name=f"{name}_rows",
         path=str(folder),  # the DuckDB store reads a relative path from the current folder
         file_format=ParquetFormat(),
+        s3_endpoint_override=None if is_local(folder) else os.environ.get("AWS_ENDPOINT_URL"),
         timestamp_field=CHANGED_AT,
         created_timestamp_column=WRITTEN_AT,
     )

@@ -3,13 +3,26 @@
 import os
 import sys
 
+from watchnext.core.addresses import server_url
 from watchnext.core.workspace import Workspace
+
+URL_VARIABLE = "PREFECT_API_URL"
+
+
+def prefect_url(workspace: Workspace) -> str | None:
+    """The API of the team's own server, if it has one."""
+    written = workspace.settings.stores.prefect
+    return os.environ.get(URL_VARIABLE) or (
+        written and server_url(written, "stores.prefect", ("http", "https"))
+    )
 
 
 def use_workspace_prefect(workspace: Workspace) -> None:
     """Keeps run history in the workspace, unless the team has set a home or a server of its own."""
     if "prefect" in sys.modules:
         return
+    if url := prefect_url(workspace):
+        os.environ[URL_VARIABLE] = url
     home = workspace.state / "prefect"
     home.mkdir(parents=True, exist_ok=True)
     for name, value in {

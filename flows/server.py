@@ -5,17 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from watchnext.core.workspace import Workspace
-from watchnext.flows.environment import use_workspace_prefect
+from watchnext.flows.environment import URL_VARIABLE, prefect_url, use_workspace_prefect
 from watchnext.flows.processes import background
-
-URL_VARIABLE = "PREFECT_API_URL"
 
 
 @contextmanager
 def prefect_server(workspace: Workspace, port: int) -> Iterator[str]:
     """Yields the team's API address if there is one, or else that of a server on loopback."""
     use_workspace_prefect(workspace)
-    if url := os.environ.get(URL_VARIABLE):
+    if url := prefect_url(workspace):
         yield url
         return
     origin = f"http://127.0.0.1:{port}"

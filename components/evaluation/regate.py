@@ -18,5 +18,5 @@ def regate(workspace: Workspace, version: str) -> GateReport:
         earliest = min(facts.seen_until for facts in bundle.manifest.states.values())
         start = max(Timeline.cut(log).gate, earliest)
         model, champion = bundle.model(bundle.state_before(start) or ""), champion_of(workspace)
-        store, settings = Store(workspace.feast), workspace.settings
+        store, settings = Store.of(workspace), workspace.settings
         return judge(model, champion and champion[1], log, start, store, settings).report

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,10 @@ from watchnext.components.recommender.bundle import Bundle
 from watchnext.components.recommender.calls import Calls
 from watchnext.components.recommender.exploration import Exploration
 from watchnext.components.recommender.fallback import empty_snapshot, trending_model
-from watchnext.components.recommender.users import Users, stamp_of
+from watchnext.components.recommender.users import Users
 from watchnext.components.training.registry import Registry
-from watchnext.core.errors import DataError, ModelError
+from watchnext.core.errors import DataError, ModelError, StoreError
+from watchnext.core.files import is_local, stamp_of
 from watchnext.core.settings import Settings
 from watchnext.core.workspace import Workspace
 from watchnext.features.rows import Context
@@ -33,6 +35,7 @@ from watchnext.features.store import Snapshot
 
 # The ranker's share of this many trending videos is worked out ahead of any request.
 PREPARED_ITEMS = 200_000
+BUCKET_POLL_SECONDS = 2
 log = logging.getLogger(__name__)
 
 
@@ -62,6 +65,7 @@ class Recommender:
         self.users = Users(workspace)
         self._file = self.users.files.items_file if self.users.files else None
         self._stamp, self._refreshing = self._file and stamp_of(self._file), threading.Lock()
+        self._poll_at = 0.0
         self.binding = self._bind(self._snapshot())
 
     @classmethod
@@ -89,9 +93,8 @@ class Recommender:
         """Catches up with the latest ingest and the inbox, while calls go on being answered."""
         with self._refreshing:
             self.users.mend()
-            if self._file and (stamp := stamp_of(self._file)) not in (None, self._stamp):
-                self._stamp = stamp
-                self.binding = self._warmed(self._bind(Snapshot.read(self._file)))
+            if snapshot := self._newer_snapshot():
+                self.binding = self._warmed(self._bind(snapshot))
             elif not self.binding.catch_up():
                 self.binding = self._warmed(self._bind(self.binding.snapshot, self.binding))
 
@@ -139,10 +142,26 @@ class Recommender:
             answer.degraded = asker.degraded or not current or self.bundle is None
         return answers
 
+    def _newer_snapshot(self) -> Snapshot | None:
+        if self._file is None or time.monotonic() < self._poll_at:
+            return None
+        self._poll_at = time.monotonic() + (0 if is_local(self._file) else BUCKET_POLL_SECONDS)
+        if (stamp := stamp_of(self._file)) in (None, self._stamp):
+            return None
+        self._stamp = stamp
+        return self._read(self._file)
+
+    def _read(self, file: Path) -> Snapshot:
+        try:
+            return Snapshot.read(file)
+        except StoreError:
+            self._stamp = None  # Unlike a damaged file, this is worth another try.
+            raise
+
     def _snapshot(self) -> Snapshot:
         if self._file and self._stamp:
             try:
-                return Snapshot.read(self._file)
+                return self._read(self._file)
             except Exception as error:  # Polars has many errors for a damaged file.
                 log.warning("Cannot read %s, so videos are as at training: %s", self._file, error)
         return self.bundle.items() if self.bundle else empty_snapshot(self.settings)

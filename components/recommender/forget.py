@@ -19,11 +19,11 @@ class Erased(NamedTuple):
 def forget(workspace: Workspace, user_id: str) -> Erased:
     """Safe to repeat. The lake's tombstone comes first, so the service stops storing the user."""
     with workspace.writing():
-        rows, store = Lake(workspace).forget(user_id), Store(workspace.feast)
+        rows, store = Lake(workspace).forget(user_id), Store.of(workspace)
         erased = Erased(
             rows, Inbox(workspace).forget(user_id), ServedLog(workspace).forget(user_id)
         )
-        if store.online_file.exists():
+        if store.origin() or store.repository.note():
             refresh_features(workspace)
             store.erase_user(user_id)
     return erased

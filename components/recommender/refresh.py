@@ -24,9 +24,9 @@ def load_log(workspace: Workspace, asked: pl.DataFrame | None = None) -> Log:
 def refresh_features(workspace: Workspace, log: Log | None = None) -> int:
     """Brings Feast up to date with the lake, and says how many rows that took."""
     with workspace.writing():
-        store, origin = Store(workspace.feast), feature_origin(workspace)
+        store, origin = Store.of(workspace), feature_origin(workspace)
         before = store.origin()
-        if before == origin:
+        if before == origin and store.is_online(origin):
             return 0
         rebuilt = any(before.get(key) != origin[key] for key in ("revision", "settings"))
         lake, keep = Lake(workspace), timedelta(workspace.settings.data.offline_days)
@@ -49,11 +49,12 @@ def feature_origin(workspace: Workspace) -> dict[str, Any]:
     objectives = {n: o.model_dump(exclude={"weight"}) for n, o in settings.logged.items()}
     limits = settings.features.model_dump(exclude={"context"})
     chosen = (objectives, limits, settings.data.items, settings.data.users)
+    place = f"{workspace.files} {bool(settings.stores.database)}"
     return {
         "batches": [batch.number for batch in lake.batches()],
         "revision": lake.revision(),
         # Feast's registry holds absolute paths, so a moved workspace must register its views again.
-        "place": hashlib.sha256(bytes(workspace.root)).hexdigest(),
+        "place": hashlib.sha256(place.encode(errors="replace")).hexdigest(),
         "cursor": lake.cursor(),
         "plugins": [plugin.digest for plugin in settings.plugins],
         "settings": hashlib.sha256(repr(chosen).encode()).hexdigest(),

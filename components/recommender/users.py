@@ -3,14 +3,14 @@
 import logging
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from watchnext.components.data.inbox import Change, Inbox
-from watchnext.components.data.journal import JournalError
 from watchnext.components.recommender.asks import Ask
 from watchnext.components.recommender.binding import Binding
 from watchnext.components.recommender.overlay import changed_user
+from watchnext.core.addresses import cause_of
+from watchnext.core.errors import StoreError
 from watchnext.core.workspace import Workspace
 from watchnext.features.clock import to_micros
 from watchnext.features.rows import Context, UserRow
@@ -18,17 +18,7 @@ from watchnext.features.signals import WATCH
 from watchnext.features.store import Store
 
 RETRY_SECONDS = 1
-Stamp = tuple[int, int] | None
 log = logging.getLogger(__name__)
-
-
-def stamp_of(path: Path) -> Stamp:
-    """Changes when the file does."""
-    try:
-        found = path.stat()
-    except OSError:
-        return None
-    return found.st_ino, found.st_mtime_ns
 
 
 class Asker(NamedTuple):
@@ -43,10 +33,10 @@ class Users:
     """After a failed read no request tries again: `mend` does, so none waits for a dead store."""
 
     def __init__(self, workspace: Workspace | None) -> None:
-        self.files = Store(workspace.feast) if workspace else None
+        self.files = Store.of(workspace) if workspace else None
         self.inbox = Inbox(workspace) if workspace else None
         self._online: Store | None = None
-        self._stamp: Stamp = None
+        self._stamp: object = None
         self._retry_at, self._warned = 0.0, False
 
     def asker(self, ask: Ask, binding: Binding, now: int) -> Asker:
@@ -58,7 +48,7 @@ class Users:
         try:
             if self.inbox and ask.user_id is not None:
                 changes = self.inbox.changes_of(ask.user_id, binding.ingested.signals)
-        except JournalError:
+        except StoreError:
             degraded = True
         # The app's clock may run ahead of this one, and its last event must still count.
         latest = max((change[2] for change in changes), default=0)
@@ -98,10 +88,10 @@ class Users:
         """Connects anew after a failure, or when the store's file has changed under us."""
         if self.files is None:
             return
-        if (stamp := stamp_of(self.files.online_file)) is None:
-            self._lost(f"{self.files.online_file} does not exist")
+        if (stamp := self.files.repository.stamp()) is None:
+            self._lost(f"{self.files.repository} is down, or empty until the next ingest")
         elif (stamp != self._stamp or not self._online) and time.monotonic() > self._retry_at:
-            store, self._stamp = Store(self.files.folder), stamp
+            store, self._stamp = self.files.reopened(), stamp
             if self._read(store, "-") is not None:
                 self._online, self._warned = store, False
             self._retry_at = time.monotonic() + RETRY_SECONDS
@@ -110,7 +100,7 @@ class Users:
         try:
             return store.read_user(user_id)
         except Exception as error:  # Each kind of store has errors of its own.
-            self._lost(str(error))
+            self._lost(cause_of(error))
             return None
 
     def _lost(self, cause: str) -> None:

@@ -72,7 +72,7 @@ def latest_attempt(workspace: Workspace) -> str | None:
     _, champion = champion_of(workspace) or (None, None)
     chosen = with_pins_of(champion, workspace).settings
     settings = chosen.model_dump(mode="json", include=MODEL_SETTINGS)
-    for version in Registry(workspace).local_versions():
+    for version in Registry(workspace).gather():
         made = Bundle.open(workspace.bundle(version)).manifest
         # One that passed and is in no record was cut off before its release, and is made again.
         settled = made.gates["outcome"] != "passed" or _was_released(workspace, version)
@@ -138,7 +138,7 @@ class Making:
 
     @cached_property
     def store(self) -> Store:
-        return Store(self.workspace.feast)
+        return Store.of(self.workspace)
 
     def announce(self, gate: int) -> None:
         run, lineage = self.run, self.lineage

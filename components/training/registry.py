@@ -18,6 +18,8 @@ from typing import Any
 from watchnext.components.experiments.record import DeploymentRecord
 from watchnext.components.training.tracking import PACKAGE, Run, as_text, code_version, key
 from watchnext.components.training.tracking_store import TrackingError, TrackingStore
+from watchnext.core.addresses import EXTRAS
+from watchnext.core.documents import Documents
 from watchnext.core.errors import ModelError, WatchnextError
 from watchnext.core.files import replacing, sync
 from watchnext.core.workspace import Workspace
@@ -58,8 +60,8 @@ class Registry:
                 # MLflow names the saved copy after the folder, and `fetch` looks for "bundle".
                 artifacts={"bundle": str(shutil.copytree(bundle, Path(scratch, "bundle")))},
                 model_config={"workspace": str(self.workspace.root)},
-                code_paths=[str(PACKAGE)],
-                pip_requirements=_requirements(),
+                code_paths=[str(copy_package(Path(scratch)))],
+                pip_requirements=requirements(self.workspace),
                 # The model checks its own input, which may be a frame, a list or one row.
                 signature=False,
             )
@@ -71,7 +73,7 @@ class Registry:
                 client.create_registered_model(self.name, {OWNER: self._signature()})
             # A new or emptied registry counts from 1 again, and must not reuse a number that
             # names a model which this workspace may be serving.
-            highest = max(map(int, self.local_versions()), default=0)
+            highest = max(map(int, self._known_versions()), default=0)
             for _ in range(highest + 1):
                 version = str(
                     client.create_model_version(self.name, source, run.id, labels).version
@@ -131,6 +133,13 @@ class Registry:
     def local_versions(self) -> list[str]:
         return local_versions(self.workspace)
 
+    def gather(self) -> list[str]:
+        """`local_versions`, once those that other machines made have been fetched."""
+        if self.workspace.settings.stores.database:
+            for found in self.versions():
+                self.fetch(found.version)
+        return self.local_versions()
+
     def tag(self, version: str, tags: Mapping[str, object]) -> None:
         with self.store.connected() as client:
             for name, value in tags.items():
@@ -186,6 +195,13 @@ class Registry:
         if local.is_dir():
             shutil.rmtree(local.rename(local.with_name(f".{uuid.uuid4().hex}")))
 
+    def _known_versions(self) -> list[str]:
+        if not self.workspace.settings.stores.database:
+            return self.local_versions()
+        live = DeploymentRecord(self.workspace).read()
+        named = (live.champion, live.challenger, live.waiting, *live.previous)
+        return [*self.local_versions(), *(v for v in named if v and v.isdigit())]
+
     def _registered_model(self) -> Any:
         with self.store.connected() as client:
             return next(iter(client.search_registered_models(f"name = '{self.name}'")), None)
@@ -214,6 +230,13 @@ class Registry:
 
     def _signature(self) -> str:
         root = self.workspace.root
+        if self.workspace.settings.stores.database:
+            # Every machine that has this database is the same workspace.
+            documents = Documents(self.workspace, "registry")
+            with documents.locked():
+                if (known := documents.read(IDENTITY.name)) is None:
+                    documents.write(IDENTITY.name, (known := uuid.uuid4().hex.encode()).decode())
+            return json.dumps({"id": known.decode(), "host": "", "root": ""})
         if not (root / IDENTITY).exists():
             with replacing(root / IDENTITY) as scratch:
                 scratch.write_text(uuid.uuid4().hex)
@@ -232,6 +255,12 @@ def local_versions(workspace: Workspace) -> list[str]:
     return sorted((folder.name for folder in folders if folder.name.isdigit()), key=int)
 
 
+def copy_package(folder: Path) -> Path:
+    """Without the places where a team may have put secrets beside the deployment files."""
+    left_out = shutil.ignore_patterns("*.pyc", ".*", "*.env", "compose", "kubernetes")
+    return Path(shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=left_out))
+
+
 def _identity(root: Path) -> str | None:
     return (root / IDENTITY).read_text() if (root / IDENTITY).is_file() else None
 
@@ -242,8 +271,12 @@ def _checked(version: str) -> str:
     return version
 
 
-def _requirements() -> list[str]:
-    """The installed release of each dependency. watchnext's own code travels in the model."""
+def requirements(workspace: Workspace) -> list[str]:
+    """The installed release of each dependency, and of what the workspace's stores need."""
     needed = [line for line in metadata.requires("watchnext") or [] if ";" not in line]
     names = [re.split(r"[^\w.\[\],-]", line)[0] for line in needed]
+    stores = workspace.settings.stores
+    used = {"postgres": stores.database, "redis": stores.online, "s3": stores.files}
+    names += [name for extra in EXTRAS if used[extra] for name in EXTRAS[extra].values()]
+    # A local version, such as +cpu, is not on the package index.
     return [f"{name}=={metadata.version(name.split('[')[0]).split('+')[0]}" for name in names]
