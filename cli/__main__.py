@@ -4,7 +4,17 @@ from importlib import import_module
 
 from watchnext.cli.app import run
 
-for module in ("demo", "data", "training", "compare", "lists", "serve", "rollout", "simulate"):
+for module in (
+    "demo",
+    "data",
+    "training",
+    "compare",
+    "lists",
+    "serve",
+    "rollout",
+    "simulate",
+    "ui",
+):
     import_module(f"watchnext.cli.{module}")
 
 if __name__ == "__main__":

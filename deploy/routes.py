@@ -26,6 +26,7 @@ from watchnext.core.settings import Settings
 from watchnext.core.workspace import Workspace
 from watchnext.deploy import metrics
 from watchnext.deploy.bodies import Accepted, Reply, Upload, as_row, upload_model
+from watchnext.deploy.console.app import Console, in_console
 from watchnext.deploy.guard import Guard, Role
 from watchnext.deploy.openapi import Call, specification
 from watchnext.deploy.worker import Worker
@@ -93,13 +94,13 @@ class Front:
 
     def __init__(self, rest: ASGIApp, guard: Guard, worker: Worker) -> None:
         self.rest, self.guard, self.worker = rest, guard, worker
-        self.routes = routes(worker.home.settings)
+        self.routes, self.console = routes(worker.home.settings), Console(guard, worker.fleet).app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.rest(scope, receive, send)
         route = self.routes.get(scope["path"])
-        response: ASGIApp = self.rest
+        response: ASGIApp = self.console if in_console(scope["path"]) else self.rest
         try:
             role: Role | None = route.role if route else None
             self.guard.check(scope, role)

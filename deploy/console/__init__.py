@@ -1,0 +1,1 @@
+"""The web console: what serves, how its rollout stands, and why a user gets their list."""
