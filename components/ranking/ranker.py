@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from watchnext.components.ranking.mmoe import MixtureOfExperts
 from watchnext.components.ranking.objectives import Heads
@@ -25,7 +26,7 @@ from watchnext.features.ids import Array, Lists
 from watchnext.features.signals import LIKED, WATCH
 from watchnext.features.state import ENGAGED_KINDS, Items, Queries
 
-SPREAD = 0.02
+SPREAD, BIAS_GAIN = 0.02, 5.0
 # Requests may leave out their context, and new videos have no id embedding.
 CONTEXT_DROPOUT, ID_DROPOUT = 0.05, 0.4
 # Which of the query's vectors (watched, liked, context item, user) meet which of the item's
@@ -88,6 +89,9 @@ class Ranker(nn.Module):
         hashed = own.hash_size or min(8 * shape.users, 2**22)
         self.user = IdTable(width, SPREAD, 0 if own.formulation == "item" else hashed)
         self.content = Content(width, SPREAD, shape.embedding_width)
+        # The context and the user's traits also reach the logits directly. A rare surface can
+        # differ by several logits, which is further than its embedding gets through the layers.
+        self.trait_bias = IdTable(max(len(objectives), 1), 0.0)
         self.query_quantiles = Quantiles(shape.query_features)
         self.item_quantiles = Quantiles(shape.item_features)
         self.pair_quantiles = Quantiles(shape.pair_features)
@@ -129,6 +133,7 @@ class Ranker(nn.Module):
 
     def adopt(self, vocabularies: dict[str, Array]) -> None:
         self.content.adopt(vocabularies)
+        self.trait_bias.adopt(vocabularies["trait"])
         if self.settings.formulation != "user":
             self.item.adopt(vocabularies["item"])
 
@@ -150,7 +155,9 @@ class Ranker(nn.Module):
         vectors.append(self.user(queries.user))
         traits = [self.content.trait(queries.traits), self.content.trait(context)]
         steady = self._expand(dense[:, self.steady])
-        return Side(self.query_layer(steady, torch.cat(vectors + traits, dim=1)), vectors)
+        hidden = self.query_layer(steady, torch.cat(vectors + traits, dim=1))
+        bias = BIAS_GAIN * (self.trait_bias(context) + self.trait_bias(queries.traits))
+        return Side(hidden + F.pad(bias, (self.outputs[0], 0)), vectors)
 
     def item_side(self, items: Items, dense: Tensor) -> Side:
         ids = Lists.single(items.catalog.ids, items.index)

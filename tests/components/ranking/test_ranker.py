@@ -27,7 +27,7 @@ def test_a_video_that_training_never_saw_is_ranked_by_who_has_watched_it_since()
 def test_every_formulation_learns_taste_groups(overrides):
     random = np.random.default_rng(1)
     data = data_of(
-        tastes(random.integers(60, size=10_000), random), "training.batch_size=256", *overrides
+        tastes(random.integers(60, size=16_000), random), "training.batch_size=256", *overrides
     )
     model, _ = fit_ranker(data, log := data.log(), log.end)
     assert gain(model, log, tastes(random.integers(60, size=3_000), random)) > 0.2
@@ -48,3 +48,15 @@ def test_the_shallow_tower_recovers_appeal_when_poor_videos_hold_the_top_slots()
     assert spearmanr(appeal, logged).statistic < 0.3
     assert spearmanr(appeal, predict(model, log, pairs)["click"]).statistic > 0.85
     assert position_bias(model.ranker)["any device"][-1] < -1
+
+
+def test_a_rare_surface_gets_its_own_click_rate():
+    random = np.random.default_rng(3)
+    surface = np.where(random.random(12_000) < 0.005, "rare", "home")
+    user, item = random.integers(300, size=12_000), random.integers(30, size=12_000)
+    chance = np.where(surface == "rare", 0.95, 0.2)
+    data = data_of(log_of(user, item, chance, random, surface=surface), "training.batch_size=512")
+    model, _ = fit_ranker(data, log := data.log(), log.end)
+    pairs = pl.DataFrame({"user_id": "0", "item_id": "0", "surface": ["home", "rare"]})
+    home, rare = predict(model, log, pairs)["click"]
+    assert home < 0.3 and rare > 0.7
