@@ -13,11 +13,11 @@ ON_LOGS = $(shell grep -lE 'WATCHNEXT_TEST_DATA|benchmarks.splits' benchmarks/*.
 SKIPPED = $(if $(WATCHNEXT_TEST_DATA),,$(ON_LOGS))
 BENCHMARKS ?= $(basename $(notdir $(filter-out $(SKIPPED),$(RUNNABLE))))
 
-.PHONY: help install demo test lint wheel-check bench peers
+.PHONY: help install demo test test-cluster lint wheel-check bench peers
 .NOTPARALLEL:
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 install: $(VENV)/.installed ## Install watchnext into .venv
 
@@ -26,6 +26,9 @@ demo: $(VENV)/.installed ## Run the whole loop on a simulated platform
 
 test: $(VENV)/.installed-dev ## Run the tests; WATCHNEXT_TEST_DATA adds those on public logs
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-cluster: $(VENV)/.installed-dev ## Test on real servers, which .ci/install-servers installs
+	$(BIN)/pytest tests/cluster $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev ## Check style, types and layers
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ for module in (
     "rollout",
     "simulate",
     "ui",
+    "doctor",
 ):
     import_module(f"watchnext.cli.{module}")
 

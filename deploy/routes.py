@@ -16,12 +16,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from watchnext.components.data.journal import JournalError
 from watchnext.components.experiments import release
 from watchnext.components.experiments.status import status
 from watchnext.components.recommender import asks
 from watchnext.components.recommender.answers import UnknownItemError
-from watchnext.core.errors import DataError, WatchnextError
+from watchnext.core.errors import DataError, StoreError, WatchnextError
 from watchnext.core.settings import Settings
 from watchnext.core.workspace import Workspace
 from watchnext.deploy import metrics
@@ -33,7 +32,7 @@ from watchnext.deploy.worker import Worker
 
 MAX_BODY_BYTES: Final = 4 * 2**20
 JSON: Final = "application/json"
-_STATUS: Final = ((UnknownItemError, 404), (DataError, 422), (JournalError, 503))
+_STATUS: Final = ((UnknownItemError, 404), (DataError, 422), (StoreError, 503))
 log = logging.getLogger(__name__)
 
 

@@ -11,7 +11,6 @@ from itertools import chain
 from typing import Any, Final
 
 from watchnext.components.data.inbox import Inbox, Row
-from watchnext.components.data.journal import JournalError
 from watchnext.components.data.served import Served, ServedLog, new_request_id, packed_context
 from watchnext.components.recommender.answers import Answer, explained
 from watchnext.components.recommender.api import Recommender
@@ -19,7 +18,7 @@ from watchnext.components.recommender.asks import Ask, ListAsk, RecommendAsk, Si
 from watchnext.components.recommender.exploration import Exploration
 from watchnext.components.recommender.funnel import BATCH
 from watchnext.core import columns as c
-from watchnext.core.errors import DataError, WatchnextError
+from watchnext.core.errors import DataError, StoreError, WatchnextError
 from watchnext.deploy import metrics
 from watchnext.deploy.batcher import Batcher
 from watchnext.deploy.fleet import Fleet
@@ -112,7 +111,7 @@ class Worker:
 
     def _inbox(self) -> Inbox:
         if self.inbox is None:
-            raise JournalError(f"There is no workspace to keep this in. Set {WORKSPACE_VARIABLE}.")
+            raise StoreError(f"There is no workspace to keep this in. Set {WORKSPACE_VARIABLE}.")
         return self.inbox
 
     async def _store(self, posts: list[list[Row]]) -> list[None]:
@@ -157,7 +156,7 @@ class Worker:
         try:
             if lists and self.served:
                 self.served.append(lists)
-        except JournalError:
+        except StoreError:
             self._unlogged.extendleft(reversed(lists))
             raise
 
