@@ -10,6 +10,7 @@ from watchnext.core.errors import SettingsError
 
 EXTRAS: Final = {
     "postgres": {"psycopg": "psycopg"},
+    "ray": {"ray": "ray", "prefect_ray": "prefect-ray"},
     "redis": {"redis": "redis"},
     "s3": {"boto3": "boto3", "s3fs": "s3fs", "upath": "universal-pathlib"},
 }

@@ -28,6 +28,7 @@ for _name, _value in {
     "MLFLOW_MODEL_CATALOG_URI": "",
     "BENTOML_DO_NOT_TRACK": "True",
     "GX_ANALYTICS_ENABLED": "false",
+    "RAY_USAGE_STATS_ENABLED": "0",
     # torch's and FAISS's idle threads would otherwise spin, which on a busy machine stalls both.
     "OMP_WAIT_POLICY": "PASSIVE",
 }.items():

@@ -192,7 +192,7 @@ class Lake:
             manifest.forgotten = sorted({*manifest.forgotten, tombstone(manifest.salt, user_id)})
             self._save(manifest)
             self._sweep(manifest)
-            for folder in (self.staging, self.reports):
+            for folder in (self.staging, self.reports, self.workspace.scratch):
                 remove(folder)
             removed = 0
             for file in self._files_with(user_id, manifest):

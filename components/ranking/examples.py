@@ -1,5 +1,6 @@
 """Logged impressions as the ranker's examples, with features as they stood at each page."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from watchnext.core.settings.models import TrainingSettings
 from watchnext.features import definitions
 from watchnext.features.attributes import Features
 from watchnext.features.definitions import PairFeature, Priors
+from watchnext.features.excerpt import Excerpt, only_engaged
 from watchnext.features.ids import Array
 from watchnext.features.log import Log
 from watchnext.features.state import Items, Queries
@@ -76,7 +78,8 @@ class Examples:
     def __init__(
         self, ranker: Ranker, priors: Priors, log: Log, rows: Array, own: Sequence[PairFeature] = ()
     ) -> None:
-        self.ranker, self.log, self.rows = ranker, log, rows
+        self.ranker, self.rows, self.user = ranker, rows, log.user[rows]
+        self.log: Log | Excerpt = log
         self.labels, self.position = (
             labels(log, rows, ranker.heads.objectives),
             positions(log, rows),
@@ -120,4 +123,18 @@ class Examples:
 
     def task(self, train: Array, settings: TrainingSettings, batch_size: int) -> loop.Task:
         rates = settings.embedding_rate, DAMPING
-        return loop.Task("ranker", self.ranker, lambda: train, self.losses, batch_size, *rates)
+        parting = loop.Parting(self.user.take, lambda batch: self._only(batch).losses)
+        return loop.Task(
+            "ranker", self.ranker, lambda: train, self.losses, batch_size, *rates, parting=parting
+        )
+
+    def _only(self, batch: Array) -> "Examples":
+        """For a worker on another machine."""
+        assert isinstance(self.log, Log)
+        part = copy.copy(self)
+        part.log, part.rows = Excerpt.of(self.log, self.rows[batch]), np.arange(len(batch))
+        part.items = only_engaged(self.items.take(batch))
+        part.dense = [dense[torch.from_numpy(batch)] for dense in self.dense]
+        for name in ("user", "labels", "position", "device"):
+            setattr(part, name, getattr(self, name)[batch])
+        return part

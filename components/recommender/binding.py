@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import orjson
@@ -54,6 +55,15 @@ class SpareIds(Ids):
         vars(self).pop("series", None)
 
 
+class Progress(NamedTuple):
+    """What a binding has taken from the inbox."""
+
+    applied: Cursor
+    end: int
+    uploads: list[str]
+    changed: pl.DataFrame
+
+
 class Binding:
     def __init__(
         self,
@@ -61,7 +71,7 @@ class Binding:
         rules: RuleSettings,
         snapshot: Snapshot,
         inbox: Inbox | None,
-        earlier: "Binding | None" = None,
+        earlier: "Binding | Progress | None" = None,
     ) -> None:
         """`earlier`, a binding of the same snapshot, spares reading the inbox from the start."""
         started = time.thread_time()
@@ -76,7 +86,7 @@ class Binding:
         self.applied: Cursor = earlier.applied if earlier else self.ingested
         self.end: int = earlier.end if earlier else self.layout.end
         """The first moment at which the log and the inbox are all in the past."""
-        self._uploads: list[str] = earlier._uploads if earlier else []
+        self.uploads: list[str] = earlier.uploads if earlier else []
         self.changed: pl.DataFrame = earlier.changed if earlier else snapshot.rows.clear()
         try:
             if news := self._news():
@@ -95,12 +105,16 @@ class Binding:
             rows = pl.concat([rows, blank], how="diagonal")
         self.ids = SpareIds(rows[c.ITEM].to_list(), spare)
         self.funnel = Funnel(model, items_from(rows, self.layout, self.ids), rules)
-        self.funnel.announce(self.ids.index(self._uploads))
+        self.funnel.announce(self.ids.index(self.uploads))
         self.embedding_width: int = self.funnel.items.catalog.embedding.shape[1]
         self._edited = pl.DataFrame()
         self._masks: dict[bytes, Array] = {}
         self._stale = False
         self._rebuild_at = time.monotonic() + (time.thread_time() - started) / REBUILD_SHARE
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.applied, self.end, self.uploads, self.changed)
 
     def catch_up(self) -> bool:
         """Applies what is new in the inbox. False when that calls for a new binding."""
@@ -120,7 +134,7 @@ class Binding:
             self._remember(*news)
             if len(posted) or new:
                 self._describe(index, items.catalog)
-                self.funnel.announce(self.ids.index(self._uploads))
+                self.funnel.announce(self.ids.index(self.uploads))
         self._stale = True
         return True
 
@@ -198,7 +212,7 @@ class Binding:
         kept = self.changed.join(rows, on=c.ITEM, how="anti", maintain_order="left")
         self.changed = pl.concat([kept, rows], how="diagonal_relaxed", rechunk=True)
         newest = posted.filter("new")[c.ITEM].tail(UPLOADS).reverse()
-        self._uploads = list(dict.fromkeys([*newest, *self._uploads]))[:UPLOADS]
+        self.uploads = list(dict.fromkeys([*newest, *self.uploads]))[:UPLOADS]
         self.applied, self.end = ends, max(self.end, latest + 1)
 
     def _describe(self, index: Array, new: Catalog) -> None:

@@ -5,18 +5,19 @@ steps as files. Only the click rates of slots and the clock need the whole log: 
 columns, in time order, gives both.
 """
 
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
 
+from watchnext.components.cluster.spread import spread
 from watchnext.components.data.lake import Lake
 from watchnext.core import columns as c
+from watchnext.core.files import is_local, remove
 from watchnext.core.progress import track
 from watchnext.features import signals as s
 from watchnext.features.clock import FOREVER, LAG, clock_at, micros
@@ -26,17 +27,11 @@ from watchnext.features.log import TIE, Log, impressions
 from watchnext.features.rows import Layout, item_rows, user_rows
 
 T = TypeVar("T")
-Spread = Callable[[Callable[[int], Any], int, str], list[Any]]
-"""Calls a step with each number below a count, in any order, and gives the results in order."""
 SAMPLES_A_PARTITION = 1_000
 _TICK = "tick"
 _NO_ITEM_FEATURE = pl.selectors.by_name(
     c.REQUEST, c.REGION, c.CONTEXT_ITEM, c.QUERY, require_all=False
 )
-
-
-def in_turn(step: Callable[[int], T], count: int, description: str) -> list[T]:
-    return [step(number) for number in track(range(count), description)]
 
 
 def stored_rows(lake: Lake) -> int:
@@ -45,33 +40,32 @@ def stored_rows(lake: Lake) -> int:
 
 @contextmanager
 def partitioned_rows(
-    lake: Lake, size: int, spread: Spread = in_turn
+    lake: Lake, size: int
 ) -> Iterator[tuple[list[pl.LazyFrame], pl.DataFrame, Layout]]:
     """The users' rows, in files that last until the end of the block, and the items' rows."""
     rows = lake.workspace.settings.compute.partition_rows
-    # Among the staged batches, so that whatever erases those erases this too.
-    job = _Job(lake, lake.staging / "features", rows, -(-size // rows), {})
+    folder = lake.workspace.scratch / "features"
     with lake.changing():
-        shutil.rmtree(job.folder, ignore_errors=True)
+        remove(folder)
         try:
-            yield _build(job, spread)
+            yield _build(_Job(lake, folder, rows, -(-size // rows), {}))
         finally:
-            shutil.rmtree(job.folder, ignore_errors=True)
+            remove(folder)
 
 
-def _build(job: "_Job", spread: Spread) -> tuple[list[pl.LazyFrame], pl.DataFrame, Layout]:
+def _build(job: "_Job") -> tuple[list[pl.LazyFrame], pl.DataFrame, Layout]:
     count, items, users = job.count, job.lake.items(), job.lake.users()
     sample = pl.concat(
-        [*spread(job.sample, count, "Sampling"), users.select(c.USER).gather_every(job.stride)],
+        [*job.each(job.sample, "Sampling"), users.select(c.USER).gather_every(job.stride)],
         how="diagonal",
     )
     job = replace(job, cuts={column.name: _cuts(column, count) for column in sample})
     job.deal("users", 0, users, c.USER)
     job.deal("items", 0, items, c.ITEM)
     job.put("channels", 0, 0, items.select(_among(c.ITEM, c.VALID_FROM, c.CHANNEL)))
-    spread(job.by_user, count, "Partitioning")
+    job.each(job.by_user, "Partitioning")
     slots, shown, first = pl.DataFrame(), pl.Series([], dtype=pl.String), FOREVER
-    for seen in spread(job.merge, count, "Merging"):
+    for seen in job.each(job.merge, "Merging"):
         slots, first = pl.concat([slots, seen.slots], how="diagonal"), min(first, seen.first)
         shown = pl.concat([shown, seen.items]).unique()
     videos = Ids.distinct(shown)
@@ -80,10 +74,10 @@ def _build(job: "_Job", spread: Spread) -> tuple[list[pl.LazyFrame], pl.DataFram
         job = replace(job, exposure=Exposure.fit(slots_in(slots), len(videos), windows))
     for _ in windows:  # With no clicks to fit, the clock still needs the pass.
         pass
-    end = max(spread(job.users, count, "Building users"))
-    parts, layouts = zip(*spread(job.items, count, "Building items"), strict=True)
+    end = max(job.each(job.users, "Building users"))
+    parts, layouts = zip(*job.each(job.items, "Building items"), strict=True)
     layout = replace(layouts[0], clock=max(each.clock for each in layouts), end=end)
-    scans = [pl.scan_ipc(job.file("rows", 0, part), glob=False) for part in range(count)]
+    scans = [pl.scan_ipc(str(job.file("rows", 0, part)), glob=False) for part in range(count)]
     return scans, pl.concat(parts, rechunk=True), layout
 
 
@@ -117,6 +111,9 @@ class _Job:
     @property
     def stride(self) -> int:
         return max(self.rows // SAMPLES_A_PARTITION, 1)
+
+    def each(self, step: Callable[[int], T], description: str) -> list[T]:
+        return spread(self.lake.workspace.settings.compute, step, range(self.count), description)
 
     def sample(self, part: int) -> pl.DataFrame:
         rows = self._stored(part).select(c.USER, c.ITEM, c.TIME)
@@ -190,8 +187,9 @@ class _Job:
 
     def put(self, name: str, source: int, part: int, rows: pl.DataFrame) -> None:
         file = self.file(name, source, part)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        rows.write_ipc(file, compression="lz4")
+        if is_local(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(rows.write_ipc(None, compression="lz4").getvalue())
 
     def get(self, name: str, source: int, part: int) -> pl.DataFrame:
         return pl.read_ipc(self.file(name, source, part).read_bytes())

@@ -1,17 +1,20 @@
 """The candidate network as a source: its training examples and its FAISS index."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from watchnext.components.cluster import training as cluster
 from watchnext.components.retrieval.index import RECALL_DEPTH, VectorIndex, recall_of
 from watchnext.components.retrieval.network import CandidateNetwork, sampled_softmax
 from watchnext.components.retrieval.source import Nominate, Source
 from watchnext.components.training import loop
 from watchnext.core.settings import Settings
 from watchnext.features.definitions import example_age
+from watchnext.features.excerpt import Excerpt
 from watchnext.features.ids import Array
 from watchnext.features.log import Log
 from watchnext.features.state import Items, Queries
@@ -63,7 +66,7 @@ class Neural(Source):
             rows = np.append(fresh, loop.sample(older, len(fresh)))
             return rows[loop.capped(log.user[rows], own.examples_per_user)]
 
-        def losses(rows: Array) -> loop.Losses:
+        def losses(log: Log | Excerpt, rows: Array) -> loop.Losses:
             drawn = np.searchsorted(cumulative[:-1], torch.rand(own.negatives).numpy(), "right")
             item = np.append(log.item[rows], drawn)
             time = np.append(log.page_time[rows], np.full(len(drawn), end))
@@ -76,10 +79,20 @@ class Neural(Source):
             return {"next_watch": sampled_softmax(users, targets, negatives, corrections, hit)}
 
         size = min(loop.batch_size_for(len(watches), training) * 2, 1024)
-        task = loop.Task("network", network, examples, losses, size, EMBEDDING_RATE, DAMPING)
+        parting = loop.Parting(log.user.take, lambda rows: partial(losses, Excerpt.of(log, rows)))
+        task = loop.Task(
+            "network",
+            network,
+            examples,
+            partial(losses, log),
+            size,
+            EMBEDDING_RATE,
+            DAMPING,
+            parting=parting,
+        )
         epochs = own.epochs if validation is not None else max(int(self.epochs), 1)
         with loop.on_device(network, training):
-            result = loop.fit(task, epochs, training.learning_rate, checks)
+            result = cluster.fit(task, epochs, training.learning_rate, checks)
         self.epochs = torch.tensor(result.epochs)
         return result
 

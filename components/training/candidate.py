@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from watchnext.components.cluster.training import training_for
 from watchnext.components.data.lake import Lake
 from watchnext.components.evaluation.gates import GateReport, health_checks
 from watchnext.components.evaluation.health import health
@@ -120,7 +121,7 @@ def build_candidate(
         if not isinstance(parent, str):
             lineage.parent, lineage.training = version, f"warm start from version {version}"
         label = label or (lineage.training.partition(",")[0] if shipping else "experiment")
-        with Tracker(workspace).run(name or label) as run:
+        with Tracker(workspace).run(name or label) as run, training_for(workspace):
             making = Making(workspace, saved, log, run, lineage)
             making.announce(timeline.gate)
             return _train(making, timeline, parent, champion, None if name else label)

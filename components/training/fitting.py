@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from watchnext.components.cluster import training as cluster
 from watchnext.components.plugins.learnt import own_features
 from watchnext.components.ranking.clusters import user_clusters
 from watchnext.components.ranking.examples import Examples, survey
@@ -101,7 +102,7 @@ def fit_ranker(model: Model, log: Log, timeline: Timeline) -> dict[str, list[flo
         with ranker.without_ids():
             loop.fit(start, min(math.ceil(steps_needed / len(fitted)), 4), training.learning_rate)
         task = examples.task(fitted, training, size)
-        return loop.fit(task, settings.ranker.epochs, training.learning_rate * MAIN, held).curves
+        return cluster.fit(task, settings.ranker.epochs, training.learning_rate * MAIN, held).curves
 
 
 def advance_ranker(model: Model, log: Log, start: int, until: int) -> dict[str, list[float]]:
@@ -122,7 +123,7 @@ def advance_ranker(model: Model, log: Log, start: int, until: int) -> dict[str, 
         every[-len(new) :], training, loop.batch_size_for(model.facts.span, training)
     )
     with loop.on_device(ranker, training):
-        result = loop.fit(task, 1, training.learning_rate * ADVANCE)
+        result = cluster.fit(task, 1, training.learning_rate * ADVANCE)
     latest = loop.sample(every, CALIBRATION_ROWS)
     ranker.heads.calibrate(examples.logits(latest), examples.labels[latest])
     return result.curves

@@ -1,7 +1,7 @@
 """The one training loop. It needs only torch and NumPy."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -21,6 +21,15 @@ Losses = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
+class Parting:
+    """How a task is shared among workers."""
+
+    user: Callable[[Array], Array]  # of each example
+    # For these examples alone, numbered from 0. It must hold no reference to the log.
+    losses: Callable[[Array], Callable[[Array], Losses]]
+
+
+@dataclass(frozen=True)
 class Task:
     """Examples are numbers that only the task understands."""
 
@@ -32,6 +41,7 @@ class Task:
     embedding_rate: float = 0.0
     damping: float = 0.0
     weight_decay: float = 0.01
+    parting: Parting | None = None
 
 
 @dataclass
@@ -39,6 +49,33 @@ class Fit:
     epochs: int = 0
     """The number of passes behind the state that was kept."""
     curves: dict[str, list[float]] = field(default_factory=dict)
+
+
+@dataclass
+class Progress:
+    fit: Fit
+    epoch: int = 0
+    stopped: bool = False
+    best: float = math.inf
+    best_state: dict[str, Tensor] | None = None
+
+
+class Alone:
+    """The points at which workers that train one model meet. One alone has nothing to do."""
+
+    def mean(self, values: Sequence[float]) -> list[float]:
+        return list(values)
+
+    def resume(self, optimizer: torch.optim.Optimizer, progress: Progress) -> Progress:
+        return progress
+
+    def begin(self, epoch: int) -> None: ...
+
+    def stepped(self, step: int) -> None: ...
+
+    def passed(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+    def save(self, optimizer: torch.optim.Optimizer, progress: Progress) -> None: ...
 
 
 @contextmanager
@@ -56,37 +93,56 @@ def batch_size_for(examples: int, settings: TrainingSettings) -> int:
     return settings.batch_size or 2 ** int(np.clip(math.log2(examples / 150 + 1), 7, 11))
 
 
-def fit(task: Task, epochs: int, rate: float, validation: Array | None = None) -> Fit:
+def fit(
+    task: Task,
+    epochs: int,
+    rate: float,
+    validation: Array | None = None,
+    team: Alone | None = None,
+) -> Fit:
     """With `validation`, stops when its loss no longer falls and keeps the best state."""
-    model, result = task.model, Fit(epochs)
+    model, team = task.model, team or Alone()
     dense = list(model.parameters())
     optimizer = torch.optim.AdamW(dense, rate, weight_decay=task.weight_decay, fused=True)
-    best, best_state = math.inf, None
-    patience = max(PATIENCE, PATIENCE_STEPS * task.batch_size / max(len(task.examples()), 1))
-    for epoch in range(1, epochs + 1):
-        for name, loss in _epoch(task, optimizer, f"{task.name}, pass {epoch}").items():
-            result.curves.setdefault(f"{task.name}.train.{name}", []).append(loss)
-        if validation is None or not len(validation):
-            continue
-        loss = _validate(task, validation)
-        result.curves.setdefault(f"{task.name}.validation", []).append(loss)
-        if loss < best * MIN_GAIN:
-            best, result.epochs = loss, epoch
-            best_state = {name: value.clone() for name, value in model.state_dict().items()}
-        elif epoch - result.epochs >= patience or loss > CLEAR_RISE * best:
-            break
-    if best_state is not None:
-        model.load_state_dict(best_state)
+    (size,) = team.mean([len(task.examples())])
+    patience = max(PATIENCE, PATIENCE_STEPS * task.batch_size / max(size, 1))
+    now = team.resume(optimizer, Progress(Fit(epochs)))
+    while now.epoch < epochs and not now.stopped:
+        now.epoch += 1
+        team.begin(now.epoch)
+        losses = _epoch(task, optimizer, f"{task.name}, pass {now.epoch}", team)
+        team.passed(optimizer)
+        for name, loss in zip(losses, team.mean([*losses.values()]), strict=True):
+            now.fit.curves.setdefault(f"{task.name}.train.{name}", []).append(loss)
+        if validation is not None and len(validation):
+            total, count = team.mean(
+                [_validate(task, validation) * len(validation), len(validation)]
+            )
+            now.fit.curves.setdefault(f"{task.name}.validation", []).append(loss := total / count)
+            if loss < now.best * MIN_GAIN:
+                now.best, now.fit.epochs = loss, now.epoch
+                now.best_state = {name: value.clone() for name, value in model.state_dict().items()}
+            else:
+                now.stopped = now.epoch - now.fit.epochs >= patience or loss > CLEAR_RISE * now.best
+        team.save(optimizer, now)
+    return finish(model, now)
+
+
+def finish(model: nn.Module, progress: Progress) -> Fit:
+    if progress.best_state is not None:
+        model.load_state_dict(progress.best_state)
     model.eval()
-    return result
+    return progress.fit
 
 
-def _epoch(task: Task, optimizer: torch.optim.Optimizer, label: str) -> dict[str, float]:
+def _epoch(
+    task: Task, optimizer: torch.optim.Optimizer, label: str, team: Alone
+) -> dict[str, float]:
     model, examples = task.model.train(), task.examples()
     if not len(examples):
         return {}
     examples = examples[torch.randperm(len(examples)).numpy()]
-    batches = np.array_split(examples, math.ceil(len(examples) / task.batch_size))
+    batches = np.array_split(examples, math.ceil(team.mean([len(examples)])[0] / task.batch_size))
     tables = [module for module in model.modules() if isinstance(module, IdTable)]
     dense = [parameter.data for parameter in model.parameters()]
     average, device = [parameter.clone() for parameter in dense], dense[0].device
@@ -107,6 +163,7 @@ def _epoch(task: Task, optimizer: torch.optim.Optimizer, label: str) -> dict[str
         optimizer.step()
         for table in tables:
             table.step(task.embedding_rate, len(batch), task.damping)
+        team.stepped(step + 1)
         # The mean of an epoch's second half is less noisy than its last step.
         if (averaged := step + 1 - len(batches) // 2) > 0:
             torch._foreach_lerp_(average, dense, 1 / averaged)

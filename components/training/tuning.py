@@ -1,15 +1,19 @@
 """`watchnext tune`: trials within a time budget, as nested MLflow runs. It registers nothing."""
 
 import logging
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import yaml
 from filelock import FileLock, Timeout
 
+from watchnext.components.cluster.spread import spread
 from watchnext.components.data.lake import Lake
 from watchnext.components.recommender.refresh import load_log
 from watchnext.components.training import pages
@@ -40,6 +44,11 @@ class Tuned:
     file: Path
 
 
+@dataclass(frozen=True)
+class Outcome:
+    value: dict[str, float] | WatchnextError | OutOfTime
+
+
 def tune(
     saved: Workspace, seconds: float, trials: int | None = None, overrides: Sequence[str] = ()
 ) -> Tuned:
@@ -52,14 +61,17 @@ def tune(
             f"tune.metric: {metric} is not a measure of quality. Name one such as ndcg_at_10, "
             "recall_at_10, click.auc, click.nce or watch_seconds.rmse."
         )
-    gate = Timeline.cut(load_log(workspace)).gate
+    gate, compute = Timeline.cut(load_log(workspace)).gate, workspace.settings.compute
+    together = compute.workers if compute.ray else 1
     with _alone(workspace) as folder:
         study = Study(folder / "studies.log", workspace.settings, lake.revision(), gate)
         search = Search(workspace, study, deadline)
         with search.tracked():
             with suppress(OutOfTime):
-                while len(study.tried) < (trials or float("inf")) and (trial := study.ask()):
-                    search.attempt(trial)
+                while (left := (trials or sys.maxsize) - len(study.tried)) > 0:
+                    if not (asked := list(islice(iter(study.ask, None), min(left, together)))):
+                        break
+                    search.attempt_all(asked)
             if not study.tried:
                 raise WatchnextError(
                     "The time ran out before one model was trained. Give more --minutes."
@@ -91,17 +103,33 @@ class Search:
                 self._describe(run)
             yield
 
-    def attempt(self, trial: Trial) -> None:
-        if time.monotonic() > self.deadline:
+    def attempt_all(self, trials: list[Trial]) -> None:
+        if (left := self.deadline - time.monotonic()) < 0:
             raise OutOfTime
+        compute = self.workspace.settings.compute
+        run = partial(_outcome, self.workspace, self.study.until, time.time() + left)
+        if not compute.ray:
+            self.attempt(trials[0], partial(run, trials[0]))
+            return
+        outcomes = spread(compute, run, trials, "Trials")
+        # Running out of time ends the search, so those that finished are recorded first, unless
+        # the baseline that they are measured against is missing.
+        late = [
+            bool(t.overrides) and isinstance(o.value, OutOfTime)
+            for t, o in zip(trials, outcomes, strict=True)
+        ]
+        for at in sorted(range(len(trials)), key=late.__getitem__):
+            self.attempt(trials[at], partial(outcomes.__getitem__, at))
+
+    def attempt(self, trial: Trial, outcome: Callable[[], Outcome]) -> None:
         count = len(self.study.tried)
         name = f"trial {count}: {pages.short(trial.overrides) or 'as configured'}"
         try:
             with self.tracker.run(name, nested=True) as run:
                 pages.show_settings(run, self.workspace.with_overrides(trial.overrides).settings)
                 self._describe(run)
-                left = self.deadline - time.monotonic()
-                metrics = run_trial(self.workspace, trial.overrides, self.study.until, left)
+                if isinstance(metrics := outcome().value, BaseException):
+                    raise metrics
                 run.metrics(metrics)
                 if self.metric not in metrics:
                     known = ", ".join(
@@ -134,6 +162,14 @@ class Search:
         until = to_datetime(self.study.until)
         pages.show_data(run, "", self.batches, f", before {until:%Y-%m-%d %H:%M}")
         run.tags({"training": "search, judged on events before the gate window"})
+
+
+def _outcome(workspace: Workspace, until: int, deadline: float, trial: Trial) -> Outcome:
+    """One trial's failure must not cost the others that run beside it."""
+    try:
+        return Outcome(run_trial(workspace, trial.overrides, until, deadline - time.time()))
+    except (WatchnextError, OutOfTime) as error:
+        return Outcome(error)
 
 
 @contextmanager

@@ -92,7 +92,7 @@ def test_any_number_of_partitions_gives_the_rows_of_the_whole_log(
             assert_frame_equal(pl.concat(users).collect(), user_rows(log), check_exact=True)
     assert_frame_equal(items, item_rows(log)[0], check_exact=True)
     assert layout == item_rows(log)[1]
-    assert not any(lake.staging.rglob("*.arrow"))
+    assert not any(workspace.state.rglob("*.arrow"))
 
 
 @pytest.mark.parametrize("count", [1, 4])

@@ -1,0 +1,1 @@
+"""Work on a Ray cluster. Nothing here imports Ray until `compute.ray` is set."""
