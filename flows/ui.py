@@ -11,16 +11,16 @@ from pathlib import Path
 import httpx
 
 from watchnext.components.data.lake import Lake
-from watchnext.components.training.tracking_settings import is_server, without_credentials
+from watchnext.components.training.tracking_settings import is_server
 from watchnext.components.training.tracking_store import TrackingError, TrackingStore
+from watchnext.core.addresses import without_credentials
 from watchnext.core.errors import WatchnextError
 from watchnext.core.workspace import Workspace
 from watchnext.deploy.console.links import LINK_VARIABLES, ROOT, links
 from watchnext.deploy.guard import Guard
 from watchnext.deploy.home import WORKSPACE_VARIABLE
-from watchnext.flows.environment import use_workspace_prefect
+from watchnext.flows.environment import prefect_url, use_workspace_prefect
 from watchnext.flows.processes import background, free_port
-from watchnext.flows.server import URL_VARIABLE
 
 LOOPBACK = "127.0.0.1"
 NOTE = "mlflow.note.content"
@@ -35,7 +35,7 @@ def ui(workspace: Workspace, port: int, say: Callable[[str], None]) -> None:
     store = TrackingStore(workspace)
     with suppress(KeyboardInterrupt), ExitStack() as running:
         servers = _Servers(workspace, running, port)
-        pages = _team_pages(store) | links(os.environ)
+        pages = _team_pages(workspace, store) | links(os.environ)
         own = [name for name in ("MLflow", "Prefect") if name not in pages]
         docs = Lake(workspace).reports / "docs"
         own += ["Data Docs"] if "Data Docs" not in pages and (docs / "index.html").exists() else []
@@ -90,12 +90,12 @@ class _Servers:
             time.sleep(0.5)
 
 
-def _team_pages(store: TrackingStore) -> dict[str, str]:
+def _team_pages(workspace: Workspace, store: TrackingStore) -> dict[str, str]:
     """A team's own servers are linked to, and neither started nor written to."""
     tracking = store.settings.tracking_uri
     found = {
         "MLflow": tracking if is_server(tracking) else "",
-        "Prefect": os.environ.get(URL_VARIABLE, "").rstrip("/").removesuffix("/api"),
+        "Prefect": (prefect_url(workspace) or "").rstrip("/").removesuffix("/api"),
     }
     return {name: without_credentials(url) for name, url in found.items() if url}
 
