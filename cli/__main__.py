@@ -8,6 +8,7 @@ for module in (
     "demo",
     "data",
     "training",
+    "tune",
     "compare",
     "lists",
     "serve",

@@ -52,22 +52,31 @@ def train(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")
     ] = None,
     name: Annotated[str | None, typer.Option(metavar="N", help="The run's name in MLflow.")] = None,
+    origin: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="VERSION", help="Keep its networks; change weights or rules."
+        ),
+    ] = None,
     as_json: AsJson = False,
     workspace: WorkspaceOption = Path(),
 ) -> None:
     """Run an experiment: train, gate and register a model, and never ship it."""
     from watchnext.core.workspace import Workspace
 
-    opened = Workspace.open(workspace, overrides or ())
+    saved = Workspace.open(workspace)
+    if not origin:
+        saved.with_overrides(overrides or ())  # A mistyped key is refused before torch loads.
     from watchnext.components.training.experiment import run_experiment
 
-    candidate = run_experiment(opened, name or " ".join(overrides or ()) or None)
+    candidate = run_experiment(saved, overrides or (), name, origin)
     if as_json:
         typer.echo(json.dumps({"outcome": candidate.report.outcome} | _fields(candidate)))
     else:
         typer.echo(_measures(candidate))
         typer.echo(f"Registered version {candidate.version}. {candidate.report.summary()}")
-        typer.echo(f"Next: {command_line(f'compare {candidate.version} OTHER', workspace)}")
+        versions = f"{origin or 'OTHER'} {candidate.version}"
+        typer.echo(f"Next: {command_line(f'compare {versions}', workspace)}")
     raise typer.Exit(REJECTED if candidate.report.outcome == "rejected" else 0)
 
 

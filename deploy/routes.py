@@ -20,7 +20,7 @@ from watchnext.components.experiments import release
 from watchnext.components.experiments.status import status
 from watchnext.components.recommender import asks
 from watchnext.components.recommender.answers import UnknownItemError
-from watchnext.core.errors import DataError, StoreError, WatchnextError
+from watchnext.core.errors import DataError, PluginError, StoreError, WatchnextError
 from watchnext.core.settings import Settings
 from watchnext.core.workspace import Workspace
 from watchnext.deploy import metrics
@@ -32,7 +32,7 @@ from watchnext.deploy.worker import Worker
 
 MAX_BODY_BYTES: Final = 4 * 2**20
 JSON: Final = "application/json"
-_STATUS: Final = ((UnknownItemError, 404), (DataError, 422), (StoreError, 503))
+_STATUS: Final = ((UnknownItemError, 404), (DataError, 422), (StoreError, 503), (PluginError, 500))
 log = logging.getLogger(__name__)
 
 
@@ -141,6 +141,8 @@ def _refusal(error: Exception) -> Response:
         return _json({"error": asks.problems(error)}, 422)
     if isinstance(error, WatchnextError):
         code = next((code for kind, code in _STATUS if isinstance(error, kind)), 409)
+        if code == 500:
+            log.error("%s", error)
         return _json({"error": str(error)}, code)
     log.error("A call failed.", exc_info=error)
     return _json({"error": "The call failed. The service's log has the cause."}, 500)

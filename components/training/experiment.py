@@ -17,7 +17,7 @@ from watchnext.core.errors import SettingsError
 from watchnext.core.workspace import Workspace
 
 
-def experiment(
+def run_experiment(
     saved: Workspace,
     overrides: Sequence[str] = (),
     name: str | None = None,
@@ -56,10 +56,3 @@ def _require_same_stores(overrides: Sequence[str]) -> None:
         raise SettingsError(
             f"--set cannot change `{block}`, since the lake is shared. Edit watchnext.yaml instead."
         )
-
-
-def run_experiment(workspace: Workspace, name: str | None = None) -> Candidate:
-    saved = Workspace.open(workspace.root)
-    with saved.writing():
-        refresh_features(prepared(saved, ()))
-        return build_candidate(workspace, shipping=False, name=name)
