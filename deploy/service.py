@@ -3,14 +3,12 @@
 import fcntl
 import logging
 import os
-import signal
 import sys
-import threading
-import time
 from typing import TYPE_CHECKING, Any
 
 import bentoml
 
+from watchnext.core.orphans import stop_with
 from watchnext.deploy.guard import Guard
 from watchnext.deploy.home import BESIDE, LABEL, Home
 
@@ -31,7 +29,7 @@ class Guarded(bentoml.Service[Any]):  # type: ignore[misc]
         # Workers are the unit of parallelism. Each library reads its variable on import.
         for name in ("OMP_NUM_THREADS", "POLARS_MAX_THREADS"):
             os.environ.setdefault(name, "1")
-        threading.Thread(target=_follow_supervisor, args=(os.getppid(),), daemon=True).start()
+        stop_with(os.getppid())
         if (BESIDE / LABEL).exists():
             # Held until exit, which keeps later builds from deleting a Bento that serves.
             fcntl.flock(os.open(BESIDE / LABEL, os.O_RDONLY), fcntl.LOCK_SH)
@@ -66,10 +64,3 @@ class Watchnext:
     def close(self) -> None:
         if _worker:
             _worker.close()
-
-
-def _follow_supervisor(supervisor: int) -> None:
-    """A worker whose supervisor was killed would hold the port for ever."""
-    while os.getppid() == supervisor:
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGTERM)

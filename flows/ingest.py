@@ -11,9 +11,10 @@ from watchnext.components.data import ingest as steps
 from watchnext.components.data.feedback import stage_all
 from watchnext.components.recommender.refresh import refresh_features
 from watchnext.core.workspace import Workspace
+from watchnext.flows.noting import NOTED
 
 
-@flow(name="watchnext-ingest")
+@flow(name="watchnext-ingest", **NOTED)
 def ingest(
     workspace: str,
     events: str | None = None,

@@ -44,7 +44,7 @@ def background(
     with log.open("wb") as output:
         # In a session of its own, Ctrl-C reaches it only after its clients have finished.
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", *module],
+            [sys.executable, "-P", "-m", "watchnext.core.orphans", str(os.getpid()), *module],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

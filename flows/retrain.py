@@ -13,6 +13,7 @@ from watchnext.components.training.candidate import Candidate, build_candidate, 
 from watchnext.core.workspace import Workspace
 from watchnext.deploy.bento import build_bento
 from watchnext.flows.ingest import ingest
+from watchnext.flows.noting import NOTED
 
 
 class Result(BaseModel):
@@ -22,7 +23,7 @@ class Result(BaseModel):
     bento: str | None = None
 
 
-@flow(name="watchnext-retrain")
+@flow(name="watchnext-retrain", **NOTED)
 def retrain(workspace: str, skip_unchanged: bool = False) -> Result:
     """The flow run's state is named after the outcome. A rejection is a result, not a failure."""
     opened = Workspace.open(workspace)

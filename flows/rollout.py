@@ -5,9 +5,10 @@ from prefect.artifacts import create_table_artifact
 
 from watchnext.components.experiments.check import check
 from watchnext.core.workspace import Workspace
+from watchnext.flows.noting import NOTED
 
 
-@flow(name="watchnext-check-rollout")
+@flow(name="watchnext-check-rollout", **NOTED)
 def check_rollout(workspace: str) -> str:
     """Takes the step that live results call for, and gives its name, or `idle`."""
     checked = check(Workspace.open(workspace))

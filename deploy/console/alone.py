@@ -19,7 +19,7 @@ def application() -> ASGIApp:
     console = Console(guard, Worker(Home.find()).fleet)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        answer = console.app if in_console(scope["path"]) else RedirectResponse(ROOT)
+        answer: ASGIApp = console.app if in_console(scope["path"]) else RedirectResponse(ROOT)
         try:
             guard.check(scope, None)
         except HTTPException as refused:
