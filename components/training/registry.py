@@ -277,6 +277,6 @@ def requirements(workspace: Workspace) -> list[str]:
     names = [re.split(r"[^\w.\[\],-]", line)[0] for line in needed]
     stores = workspace.settings.stores
     used = {"postgres": stores.database, "redis": stores.online, "s3": stores.files}
-    names += [name for extra in EXTRAS if used[extra] for name in EXTRAS[extra].values()]
+    names += [name for extra in used if used[extra] for name in EXTRAS[extra].values()]
     # A local version, such as +cpu, is not on the package index.
     return [f"{name}=={metadata.version(name.split('[')[0]).split('+')[0]}" for name in names]
