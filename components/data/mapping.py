@@ -179,6 +179,13 @@ class Mapping:
             if name == c.ITEM and c.QUERY in rows:
                 empty &= pl.col(c.QUERY).is_null()
             rules.append(pl.when(empty).then(pl.lit(f"{name} is empty")))
+        if self.table != "events" and rows.width > 1:
+            # It would become a video with no past, which the sources of fresh ones recommend.
+            key = pl.col(self.required[0])
+            words = (name for name in rows.columns if not rows[name].dtype.is_numeric())
+            said = pl.sum_horizontal(pl.col(name).is_not_null() for name in words)
+            total = key.str.contains(r"(?i)^(grand |sub-?)?totals?:?$") & (said == 1)
+            rules.append(pl.when(total).then(pl.lit("it is a spreadsheet's row of totals")))
         for name in {c.TIME, c.VALID_FROM} & set(rows.columns):
             reason = pl.concat_str(
                 pl.lit(f"{name}: "),

@@ -202,6 +202,10 @@ def take_sample(table: Table, source: Source, root: Path) -> Sample:
         sample.cells[sample.columns[REQUIRED[table][0]]].count() == 0
         and SESSION not in sample.columns
     ):
+        if any(sample.cells[name].count() for name in header):
+            key = REQUIRED[table][0]
+            problem = f"the column {sample.columns[key].strip()} is empty in every row"
+            raise sample.unsettled(problem, f"columns.{key}=COLUMN")
         raise DataError(f"{path} has no rows under its header. Export it again.")
     if is_database(path) and table == "events":
         rising = [n for wanted in names.INCREMENTAL for n in header if plain(n) == wanted]

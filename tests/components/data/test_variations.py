@@ -266,3 +266,15 @@ def test_actions_with_no_impressions_are_a_log_of_watches(lake_of):
     )
     assert "click" not in lake.events()
     assert lake.events()["like"].to_list() == [1, 0]
+
+
+def test_a_row_of_totals_is_set_aside_and_a_video_called_total_is_not(lake_of, make_log):
+    items = "item_id,title,duration_seconds\ntotal,Eclipse,60\nv1,Cats,30\nGrand Total,,90\n"
+    lake = lake_of(make_log(), items)
+    assert lake.items()["item_id"].to_list() == ["total", "v1"]
+    assert "row of totals" in (lake.folder(1) / "rejected.csv").read_text()
+
+
+def test_a_column_of_ids_that_is_empty_is_named(lake_of, make_log):
+    with pytest.raises(DataError, match="the column user_id is empty in every row"):
+        lake_of(make_log().with_columns(user_id=pl.lit(None, pl.String)))
