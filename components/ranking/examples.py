@@ -51,7 +51,9 @@ def survey(log: Log, rows: Array, own: Sequence[PairFeature]) -> tuple[Shape, tu
     query, item, pair = map(Quantiles.informative, features)
     shape = Shape(
         priors=dict(priors),
-        query_features=query,
+        # Time since the user's last event cannot reorder a list, and it throws calibration off
+        # whenever features are older than the request.
+        query_features=[name for name in query if not name.endswith("_recency")],
         item_features=item,
         pair_features=pair,
         user_numbers=Quantiles.informative(queries.numbers),

@@ -72,7 +72,7 @@ class Share(nn.Module):
         weight = torch.empty(features + vectors + 1, sum(outputs)).uniform_(-bound, bound)
         weight[:, outputs[0] :] = 0
         self.features, self.vectors, self.bias = (
-            nn.Parameter(part.clone()) for part in weight.split([features, vectors, 1])
+            nn.Parameter(part.clone()) for part in torch.split(weight, [features, vectors, 1])
         )
 
     def forward(self, features: Tensor, vectors: Tensor) -> Tensor:
@@ -102,10 +102,7 @@ class Ranker(nn.Module):
         self.activation = nn.ReLU() if deep else nn.Identity()
         # The first layer has one more output for each objective, which goes straight to its logit.
         self.outputs = [sizes[0], tasks]
-        # Time since the user's last event cannot reorder a list, and it throws calibration off
-        # whenever features are older than the request. Only the relevance head takes it.
-        self.steady = [k for k, n in enumerate(shape.query_features) if not n.endswith("_recency")]
-        self.query_layer = Share(per * len(self.steady), 6 * width, self.outputs)
+        self.query_layer = Share(per * len(shape.query_features), 6 * width, self.outputs)
         self.item_layer = Share(per * len(shape.item_features), 3 * width, self.outputs)
         self.pair_layer = Share(per * len(shape.pair_features), 6 * width, self.outputs)
         self.shared = nn.ModuleList(map(nn.Linear, sizes, sizes[1:]))
@@ -154,8 +151,7 @@ class Ranker(nn.Module):
         vectors = [self.item(lists) for lists in (*self._videos(queries), queries.context_item)]
         vectors.append(self.user(queries.user))
         traits = [self.content.trait(queries.traits), self.content.trait(context)]
-        steady = self._expand(dense[:, self.steady])
-        hidden = self.query_layer(steady, torch.cat(vectors + traits, dim=1))
+        hidden = self.query_layer(self._expand(dense), torch.cat(vectors + traits, dim=1))
         bias = BIAS_GAIN * (self.trait_bias(context) + self.trait_bias(queries.traits))
         return Side(hidden + F.pad(bias, (self.outputs[0], 0)), vectors)
 

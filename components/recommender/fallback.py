@@ -1,7 +1,6 @@
 """What serves before there is a model, or any data."""
 
 import polars as pl
-import torch
 
 from watchnext.components.data.schema import REQUIRED, event_type
 from watchnext.components.data.versions import no_versions
@@ -31,10 +30,7 @@ def trending_model() -> Model:
     )
     sources = dict.fromkeys(Settings().retrieval.sources, 0) | {TRENDING: 100}
     settings = Settings.model_validate({"retrieval": {"sources": sources}})
-    model = Model(settings, Facts(shape=shape))
-    for parameter in model.relevance.tower.parameters():
-        torch.nn.init.zeros_(parameter)
-    return model
+    return Model(settings, Facts(shape=shape))
 
 
 def empty_snapshot(settings: Settings) -> Snapshot:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from watchnext.components.ranking.ranker import Side
-from watchnext.components.ranking.relevance import log_popularity, source_features
+from watchnext.components.ranking.relevance import log_popularity, situations, source_features
 from watchnext.components.recommender.model import TRENDING, Model
 from watchnext.components.recommender.own_rules import unhidden
 from watchnext.components.recommender.rules import Ranking, Rules
@@ -169,8 +169,8 @@ class Funnel:
     def score(self, queries: Queries, pool: Pool, items: Items | None = None) -> Scored:
         """`items`, with a row for each pair, replaces the snapshot when pairs are in its past."""
         ranker, heads = self.model.ranker, self.model.ranker.heads
-        asked, item_dense, pair, inputs = self._features(queries, pool, items)
-        relevance = self.model.relevance(inputs)
+        asked, item_dense, pair, inputs, situation = self._features(queries, pool, items)
+        relevance = self.model.relevance(inputs, situation[pool.query])
         values = np.empty((len(pool), 0), np.float32)
         if heads.objectives:
             side = (
@@ -189,12 +189,13 @@ class Funnel:
         score = np.exp((terms @ self._weights).astype(np.float64))
         return Scored(pool, heads.per_impression(values), terms, score)
 
-    def relevance_inputs(self, queries: Queries, pool: Pool) -> Tensor:
-        return self._features(queries, pool, None)[-1]
+    def relevance_inputs(self, queries: Queries, pool: Pool) -> tuple[Tensor, ...]:
+        """The pairs' inputs, and the queries' situations."""
+        return self._features(queries, pool, None)[-2:]
 
     def _features(self, queries: Queries, pool: Pool, items: Items | None) -> tuple[Tensor, ...]:
         ranker, priors = self.model.ranker, self.model.facts.shape.priors
-        asked = ranker.query_quantiles(definitions.query_features(queries, priors))
+        asked = definitions.query_features(queries, priors)
         pair = ranker.pair_quantiles(
             definitions.pair_features(
                 queries, self.items.catalog, pool.query, pool.item, self.model.own
@@ -205,11 +206,8 @@ class Funnel:
             dense, popularity = (t.index_select(0, index) for t in (self._dense, self._popularity))
         else:
             dense, popularity = self._encode(items)
-        each = asked.index_select(0, torch.from_numpy(pool.query))
-        inputs = torch.cat(
-            [each, dense, pair, popularity, source_features(pool, self.model.quotas)], 1
-        )
-        return asked, dense, pair, inputs
+        inputs = torch.cat([dense, pair, popularity, source_features(pool, self.model.quotas)], 1)
+        return ranker.query_quantiles(asked), dense, pair, inputs, situations(queries, asked)
 
     def _encode(self, items: Items) -> tuple[Tensor, Tensor]:
         features = definitions.item_features(items, self.model.facts.shape.priors)

@@ -59,7 +59,8 @@ class Model(nn.Module):
         self.quotas: Array = np.array([wanted.get(name, 0) for name in self.sources])
         self.own = own_features(settings)
         self.ranker = Ranker(settings, shape)
-        self.relevance = Relevance(shape, len(self.sources))
+        matches = [start for source in self.sources.values() for start in source.matches.values()]
+        self.relevance = Relevance(shape, len(self.sources), matches)
         self.eval()
 
     @property

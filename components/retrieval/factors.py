@@ -1,66 +1,143 @@
-"""Long-run taste from a truncated SVD of who watched what."""
+"""Taste as low-rank lifts: what users who met the same videos, or share traits, go on to watch."""
 
 import numpy as np
-import torch
 from scipy import sparse
-from torch import Tensor
-from torch.nn import functional as F
 
 from watchnext.components.retrieval.index import VectorIndex
+from watchnext.components.retrieval.lift import Lift, factorise
 from watchnext.components.retrieval.source import Nominate, Nominations, Source
 from watchnext.components.retrieval.spread import seeds
-from watchnext.components.retrieval.watches import Watches
+from watchnext.components.retrieval.watches import most_active, recency
+from watchnext.components.training.embedding import IdTable
 from watchnext.core.settings.models import RetrievalSettings
-from watchnext.features.ids import Array
+from watchnext.features.ids import Array, Lists, entries
 from watchnext.features.log import Log
+from watchnext.features.signals import IMPRESSION, LIKED, WATCH
 from watchnext.features.state import Items, Queries
 
-RANK = 48
-POPULARITY_POWER = 0.25
-FADE = 0.99
+RANK = 32
+# Rarer videos and traits have too few events for any lift.
+VIDEOS, TRAITS = 50_000, 5_000
+# A fit takes each user's latest events, and the latest users that fit in this many pairs.
+EVENTS, PAIRS = 200, 15_000_000
+# The evidence at which a lift counts half, for videos, topics and traits.
+VIDEO_PRIOR, TOPIC_PRIOR, TRAIT_PRIOR = 0.03, 0.3, 20.0
+FADE = 0.85
+# Under 1, because the trending source already nominates what is merely popular.
+POPULARITY = 0.7
 
 
 class Factors(Source):
-    seed_vectors: Tensor  # what a watched video adds to its user's vector
+    """A video's vector ends in its log popularity, so that the nearest are the likeliest."""
+
+    matches = {
+        "shown": 0.5,
+        "watched": 0.3,
+        "topics": 0.4,
+        "liked": 0.4,
+        "lately": 0.3,
+        "traits": 0.5,
+    }
 
     def __init__(self, settings: RetrievalSettings) -> None:
         super().__init__()
-        self.vocabulary = settings.vocabulary
+        self.vocabulary = min(settings.vocabulary, VIDEOS)
         self.index = VectorIndex(settings.exact_below)
-        self.register_buffer("seed_vectors", torch.empty(0))
+        self.met = IdTable(2 * RANK, 0.0)  # as itself, then through its topics
+        self.liked, self.trait = IdTable(RANK, 0.0), IdTable(RANK, 0.0)
 
     def learn(self, log: Log, until: int) -> None:
-        w = Watches.before(log, until, self.vocabulary)
-        users, user = np.unique(w.user, return_inverse=True)
-        scale = (np.bincount(w.item, w.weight, len(w.keys)) + 1) ** POPULARITY_POWER
-        value = np.sqrt(w.weight / (np.bincount(user)[user] + 5)) / scale[w.item]
-        matrix = sparse.csr_array((value.astype("f4"), (user, w.item)), (len(users), len(w.keys)))
-        basis = torch.randn(len(w.keys), RANK + 8)
-        for _ in range(4):  # subspace iteration
-            basis = torch.linalg.qr(torch.from_numpy(matrix.T @ (matrix @ basis.numpy()))).Q
-        projected = torch.from_numpy(matrix @ basis.numpy())
-        energy, rotation = torch.linalg.eigh(projected.T @ projected)
-        # Weak directions are mostly noise, so each counts by its singular value.
-        vectors = ((basis @ rotation) * energy.clamp_min(0) ** 0.25)[:, -RANK:]
-        vectors = F.pad(vectors, (0, RANK - vectors.shape[1])).numpy()
-        seed_vectors = (vectors / scale[:, None]).astype("f4")
-        self.seed_vectors = torch.from_numpy(seed_vectors)
-        probes = matrix[:: max(len(users) // 300, 1)] @ seed_vectors
-        self.index.build(w.keys, (vectors * scale[:, None]).astype("f4"), probes)
+        users, catalog = _latest_users(log, until), log.catalog
+        (shown, lately_shown), (watched, lately_watched), (liked, lately_liked) = (
+            _events(log, users, until, kind) for kind in (IMPRESSION, WATCH, LIKED)
+        )
+        # What a user was shown says nearly as much about them as what they watched of it.
+        share = 0.5 if shown.nnz else 1.0
+        met, targets = (
+            share * (shown + watched),
+            share * (lately_shown + lately_watched + lately_liked),
+        )
+        top = most_active(catalog.ids, targets.sum(axis=0), self.vocabulary)
+        met, liked, targets = met[:, top], liked[:, top], targets[:, top]
+        topics = _matrix(catalog.tags.take(catalog.rows(top, np.full(len(top), until))))
+        topics = _per_row(topics, 0.001)
+        asking = log.queries(users, np.full(len(users), until))
+        traits = _matrix(asking.traits)
+        common = most_active(asking.traits.ids, traits.sum(axis=0), TRAITS)
+        lifts = [
+            Lift(_per_row(met), targets, VIDEO_PRIOR),
+            Lift(_per_row(met) @ topics, targets, TOPIC_PRIOR),
+            Lift(_per_row(liked), targets, VIDEO_PRIOR),
+            Lift(traits[:, common], targets, TRAIT_PRIOR),
+        ]
+        (by_met, by_topic, by_liked, by_trait), videos = factorise(
+            lifts, (targets.sum(axis=0) + 1) ** 0.5, RANK
+        )
+        keys = catalog.ids.keys[top]
+        self.met.assign(keys, np.hstack([by_met, topics @ by_topic]))
+        self.liked.assign(keys, by_liked)
+        self.trait.assign(asking.traits.ids.keys[common], by_trait)
+        popularity = np.log(lately_watched.sum(axis=0)[top] + 0.3)
+        probes = self._tastes(asking.take(slice(0, None, len(users) // 300 + 1)))[0]
+        self.index.build(keys, np.column_stack([videos, popularity]).astype("f4"), probes)
 
     def bind(self, items: Items, trending: Array) -> Nominate:
         search = self.index.bind(items.catalog.ids)
-        vectors = F.pad(self.seed_vectors, (0, 0, 0, 1))
-        index = items.catalog.ids.find(self.index.keys.numpy())
-        row = np.full(len(items) + 1, len(vectors) - 1)
-        row[index[index >= 0]] = np.flatnonzero(index >= 0)
 
         def nominate(queries: Queries, depth: Array) -> Nominations:
-            found = seeds(queries, FADE)
-            rows, start, weight = map(
-                torch.from_numpy, (row[found.item], found.start, found.strength)
-            )
-            taste = F.embedding_bag(rows, vectors, start, mode="sum", per_sample_weights=weight)
-            return search(taste.numpy(), depth)
+            whole, parts = self._tastes(queries)
+            return search(whole, depth, parts)
 
         return nominate
+
+    def _tastes(self, queries: Queries) -> tuple[Array, Array]:
+        """The vector to search with, and its parts, [queries, matches, RANK + 1]."""
+        shown, watched, liked = (queries.recent(kind) for kind in (IMPRESSION, WATCH, LIKED))
+        fading = seeds(queries, FADE)
+        lately = Lists(watched.ids, fading.item, fading.start, fading.end)
+        by_shown, by_watched = _added(self.met, shown), _added(self.met, watched)
+        parts = np.zeros((len(queries), len(self.matches), RANK + 1), np.float32)
+        parts[:, 0, :RANK] = by_shown[:, :RANK]
+        parts[:, 1:3, :RANK] = by_watched.reshape(-1, 2, RANK)
+        parts[:, 2, :RANK] += by_shown[:, RANK:]
+        parts[:, 3, :RANK] = _added(self.liked, liked)
+        parts[:, 4, :RANK] = self.met.sums(lately, fading.strength)[:, :RANK] / 2
+        parts[:, 5, :RANK] = self.trait.sums(queries.traits)
+        whole = np.array(list(self.matches.values()), np.float32) @ parts
+        whole[:, RANK] = whole.any(axis=1) * POPULARITY
+        return whole, parts
+
+
+def _added(table: IdTable, lists: Lists) -> Array:
+    """Lifts from one user's events are far from independent, so they add up by the root."""
+    return np.asarray(table.sums(lists) / np.sqrt(lists.lengths + 1)[:, None])
+
+
+def _latest_users(log: Log, until: int) -> Array:
+    rows = log.between(0, until)
+    latest = np.full(len(log.users.ids), -1)
+    latest[log.user[rows]] = rows
+    events = np.minimum(np.bincount(log.user[rows], minlength=len(latest)), EVENTS)
+    users = np.argsort(-latest)[: np.count_nonzero(events)].astype(np.int32)
+    return np.compress(np.cumsum(events[users] * (events[users] + 20)) <= PAIRS, users)
+
+
+def _events(log: Log, users: Array, until: int, kind: str) -> list[sparse.csr_array]:
+    """[users, videos]: whether they met in this way, and the same weighted by how lately."""
+    history = log.by_user
+    lists = history.lists(kind, *history.before(users, np.full(len(users), until))).latest(EVENTS)
+    time = history.time[entries(lists.start, lists.end)[0]]
+    return [_matrix(lists), _matrix(lists, recency(log, time, until))]
+
+
+def _matrix(lists: Lists, weight: Array | None = None) -> sparse.csr_array:
+    values, owner = lists.flat()
+    weight = np.ones(len(values), np.float32) if weight is None else weight
+    matrix = sparse.csr_array((weight, (owner, values)), (len(lists), len(lists.ids)))
+    matrix.data = np.minimum(matrix.data, 1)
+    return matrix
+
+
+def _per_row(matrix: sparse.csr_array, padding: float = 5.0) -> sparse.csr_array:
+    """Each row as shares of its total, so that a heavy user counts once for each target."""
+    return sparse.diags_array(1 / (matrix.sum(axis=1) + np.float32(padding))) @ matrix

@@ -6,6 +6,7 @@ from typing import Any
 import faiss
 import numpy as np
 import torch
+from numba import njit
 from torch import Tensor, nn
 
 from watchnext.components.retrieval.source import Nominations
@@ -14,6 +15,30 @@ from watchnext.features.ids import Array, Ids
 # Probes double until recall reaches this, which leaves room above the gate's 0.95.
 TARGET_RECALL = 0.97
 RECALL_DEPTH = 100
+
+
+class Search:
+    def __init__(self, index: Any, item: Array, items: int) -> None:
+        self.index = index
+        self.item = np.append(item, -1).astype(np.int32)  # FAISS pads short results with -1
+        self.row = np.full(items, -1, np.int64)
+        self.row[item[item >= 0]] = np.flatnonzero(item >= 0)
+
+    def __call__(self, vectors: Array, depth: Array, parts: Array | None = None) -> Nominations:
+        """A match is the product with each of `parts`, or else the distance from the best."""
+        most = int(depth.max(initial=1))
+        strength, found = self.index.search(vectors, most)
+        start = np.arange(len(vectors)) * most
+        end = start + np.where(vectors.any(axis=1), depth, 0)
+
+        def match(query: Array, item: Array) -> Array:
+            row = self.row[item]
+            known = self.index.reconstruct_batch(row[row >= 0])
+            if parts is not None:
+                return _products(parts, query, row, known)
+            return _products(vectors[:, None], query, row, known) - strength[query, :1]
+
+        return Nominations(self.item[found.ravel()], strength.ravel(), start, end, match)
 
 
 class VectorIndex(nn.Module):
@@ -49,25 +74,16 @@ class VectorIndex(nn.Module):
         self.keys, self.recall = torch.from_numpy(keys), torch.tensor(recall)
         self.data = torch.from_numpy(faiss.serialize_index(index))
 
-    def bind(
-        self, ids: Ids, embed: Callable[[Array], Array] | None = None
-    ) -> Callable[[Array, Array], Nominations]:
+    def bind(self, ids: Ids, embed: Callable[[Array], Array] | None = None) -> Search:
         """`embed` gives vectors to videos that came after the index, so they need no retraining."""
         index = faiss.deserialize_index(self.data.numpy())
         item = ids.find(self.keys.numpy())
         if embed is not None and len(new := np.setdiff1d(np.arange(len(ids)), item)):
             index.add(embed(new))
             item = np.append(item, new)
-        item = np.append(item, -1).astype(np.int32)  # FAISS pads short results with -1
-
-        def search(vectors: Array, depth: Array) -> Nominations:
-            most = int(depth.max(initial=1))
-            strength, found = index.search(vectors, most)
-            start = np.arange(len(vectors)) * most
-            depth = np.where(vectors.any(axis=1), depth, 0)
-            return Nominations(item[found.ravel()], strength.ravel(), start, start + depth)
-
-        return search
+        if isinstance(index, faiss.IndexIVF):
+            index.make_direct_map()
+        return Search(index, item, len(ids))
 
 
 def recall_of(found: Array, vectors: Array, probes: Array) -> float:
@@ -76,3 +92,18 @@ def recall_of(found: Array, vectors: Array, probes: Array) -> float:
     floor = faiss.knn(probes, vectors, depth, faiss.METRIC_INNER_PRODUCT)[0][:, -1:]
     scores = np.einsum("qkd,qd->qk", vectors[found[:, :depth]], probes)
     return float(((scores >= floor - 1e-4 * (1 + abs(floor))) & (found[:, :depth] >= 0)).mean())
+
+
+@njit(cache=True, fastmath=True)
+def _products(parts: Array, query: Array, row: Array, known: Array) -> Array:
+    products, at = np.zeros((len(query), parts.shape[1]), np.float32), 0
+    for pair in range(len(query)):
+        if row[pair] < 0:
+            continue
+        for part in range(parts.shape[1]):
+            left, right, total = parts[query[pair], part], known[at], np.float32(0)
+            for column in range(len(left)):
+                total += left[column] * right[column]
+            products[pair, part] = total
+        at += 1
+    return products

@@ -27,6 +27,7 @@ PROBES = 300
 
 class Neural(Source):
     epochs: Tensor
+    matches = {"network": 0.15}
 
     def __init__(self, settings: Settings, numbers: Sequence[str], embedding_width: int) -> None:
         super().__init__()

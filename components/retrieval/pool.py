@@ -1,6 +1,6 @@
 """Filters each source's nominations and pools them, keeping where every source put each video."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,12 +21,13 @@ class Pool:
     item: Array
     rank: Array  # [pairs, sources], from 1; 0 where the source did not reach the item
     strength: Array  # [pairs, sources], from 0 at the source's last video to 1 at its first
+    match: Array  # [pairs, the sources' `matches`]
 
     def __len__(self) -> int:
         return len(self.item)
 
     def take(self, pairs: Array | slice) -> "Pool":
-        return Pool(self.query[pairs], self.item[pairs], self.rank[pairs], self.strength[pairs])
+        return Pool(*(column[pairs] for column in vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Shortlists:
 
     item: Array
     strength: Array
+    matches: Sequence[Callable[[Array, Array], Array]]
 
     @classmethod
     def admit(
@@ -57,14 +59,16 @@ class Shortlists:
         for source, n in enumerate(nominations):
             offered = (n.item, n.strength, n.start, n.end)
             _admit(*offered, values, bounds, open_from, time, item[source], strength[source])
-        return cls(item, strength)
+        return cls(item, strength, [n.match for n in nominations if n.match is not None])
 
     def pool(self, quotas: Array) -> Pool:
         """The union of each source's first `quotas` videos."""
         return self.locate(*_union(self.item, quotas))
 
     def locate(self, query: Array, item: Array) -> Pool:
-        return Pool(query, item, *_locate(self.item, self.strength, query, item))
+        matches = [np.empty((len(item), 0), np.float32), *(m(query, item) for m in self.matches)]
+        places = _locate(self.item, self.strength, query, item)
+        return Pool(query, item, *places, np.concatenate(matches, axis=1))
 
 
 @njit(cache=True)

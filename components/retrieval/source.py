@@ -1,6 +1,6 @@
 """What a candidate source is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,8 @@ class Nominations:
     strength: Array
     start: Array
     end: Array
+    match: Callable[[Array, Array], Array] | None = None
+    """Scores any pairs of query and item, nominated or not: [pairs, the source's `matches`]."""
 
     @classmethod
     def empty(cls, sizes: Array) -> "Nominations":
@@ -39,6 +41,9 @@ Nominate = Callable[[Queries, Array], Nominations]
 
 class Source(nn.Module):
     """Whatever a source learns goes in buffers, by id key, and is saved with the bundle."""
+
+    matches: Mapping[str, float] = {}
+    """Log-odds that it can give for any video, each with the weight that the ranker starts at."""
 
     def learn(self, log: Log, until: int) -> None:
         """Learns from events before `until`."""

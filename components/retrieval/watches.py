@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from watchnext.features.ids import Array, entries
+from watchnext.features.ids import Array, Ids, entries
 from watchnext.features.log import Log
 from watchnext.features.signals import WATCH
 
@@ -28,14 +28,22 @@ class Watches:
         lists = history.lists(WATCH, *history.before(np.arange(count), np.full(count, until)))
         at, user = entries(lists.start, lists.end)
         item, time = history.value[at], history.time[at]
-        later = 1 - np.searchsorted(log.time, time) / max(int(np.searchsorted(log.time, until)), 1)
-        weight = (0.5 ** (later / HALF_LIFE_SHARE)).astype(np.float32)
+        weight = recency(log, time, until)
         activity = np.bincount(item, weight, len(log.catalog.ids))
-        top = np.lexsort((log.catalog.ids.keys, -activity))[:vocabulary]
-        top = top[activity[top] > 0]
+        top = most_active(log.catalog.ids, activity, vocabulary)
         place = np.full(len(activity), -1, np.int32)
         place[top] = np.arange(len(top))
         kept = place[item] >= 0
         return cls(
             log.catalog.ids.keys[top], user[kept], place[item][kept], time[kept], weight[kept]
         )
+
+
+def recency(log: Log, time: Array, until: int) -> Array:
+    later = 1 - np.searchsorted(log.time, time) / max(int(np.searchsorted(log.time, until)), 1)
+    return np.asarray(0.5 ** (later / HALF_LIFE_SHARE), np.float32)
+
+
+def most_active(ids: Ids, activity: Array, most: int) -> Array:
+    top = np.lexsort((ids.keys, -activity))[:most]
+    return np.compress(activity[top] > 0, top)

@@ -50,6 +50,11 @@ class IdTable(nn.Module):
         self.weight, self.squares = weight, squares
         self._rows.clear()
 
+    def assign(self, keys: Array, vectors: Array) -> None:
+        """Takes rows that were fitted elsewhere."""
+        self.adopt(keys)
+        self.weight.numpy()[self.find(keys)] = vectors
+
     def find(self, keys: Array) -> Array:
         if self.hashed:
             return keys % len(self.weight)
@@ -73,6 +78,12 @@ class IdTable(nn.Module):
         if (entries := self._entries(lists)) is None:
             return torch.zeros(len(lists), self.width, device=self._device)
         return entries.mean(self._device)
+
+    def sums(self, lists: Lists, share: Array | None = None) -> Array:
+        """Each list's sum, or its sum weighted by `share`, with no gradient."""
+        if (entries := self._entries(lists)) is None:
+            return np.zeros((len(lists), self.width), np.float32)
+        return entries.sums(np.ones_like(entries.even) if share is None else share)
 
     def attend(
         self, lists: Lists, target: Tensor, softmax: bool, keep: int, bias: Tensor | float = 0.0

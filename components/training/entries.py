@@ -55,15 +55,18 @@ class Entries:
     def mean(self, device: torch.device) -> Tensor:  # [lists, width]
         means = torch.from_numpy(self.sums(self.even)).to(device)
         if self.gradient is not None:
-            means.requires_grad_().register_hook(lambda by: self.learn(self.even, _array(by)))
+            means.requires_grad_().register_hook(  # type: ignore[no-untyped-call]
+                lambda by: self.learn(self.even, _array(by))
+            )
         return means
 
     def sum(self, share: Tensor) -> Tensor:  # [entries] -> [lists, width]
-        sums: Tensor = _Sum.apply(share.requires_grad_(self.gradient is not None), self)
+        share.requires_grad_(self.gradient is not None)
+        sums: Tensor = _Sum.apply(share, self)  # type: ignore[no-untyped-call]
         return sums
 
     def dot(self, target: Tensor) -> Tensor:  # [lists, width] -> [entries]
-        products: Tensor = _Dot.apply(target, self)
+        products: Tensor = _Dot.apply(target, self)  # type: ignore[no-untyped-call]
         return products
 
     def sums(self, share: Array) -> Array:

@@ -13,8 +13,8 @@ from watchnext.components.ranking.clusters import user_clusters
 from watchnext.components.ranking.examples import Examples, survey
 from watchnext.components.recommender.model import Facts, Model
 from watchnext.components.retrieval.popular import best_half_life
-from watchnext.components.training import listwise, loop
-from watchnext.components.training.timeline import Timeline, steps
+from watchnext.components.training import listwise, loop, relevance
+from watchnext.components.training.timeline import RANKER_SHARE, Timeline, steps
 from watchnext.components.training.vocabulary import vocabularies
 from watchnext.components.training.weights import TradeOff, fit_weights
 from watchnext.core.settings import Settings
@@ -26,7 +26,7 @@ FOLDS = 3
 WARM_UP_STEPS, CALIBRATION_ROWS = 500, 20_000
 # The ranker's learning rate after its warm-up, and on later events, as shares of the first.
 MAIN, ADVANCE = 0.5, 0.1
-LIST_QUERIES = 15_000
+LIST_QUERIES, LIST_CURVE = 18_000, "relevance.train.watched"
 RANKER_EXAMPLES, CHECK_EXAMPLES = 3_000_000, 50_000
 
 
@@ -48,13 +48,14 @@ def train(log: Log, settings: Settings, timeline: Timeline) -> Trained:
 
 def advance(model: Model, log: Log, until: int) -> Trained:
     """Trains on the events since `seen_until`, at a cost that follows their number."""
-    start, rate = model.facts.seen_until, model.settings.training.learning_rate
+    start = model.facts.seen_until
     curves: dict[str, list[float]] = {}
     if new := len(log.between(start, until)):
         torch.manual_seed(model.settings.training.seed + new)
         most = min(LIST_QUERIES // 4, new * LIST_QUERIES // max(model.facts.span, 1))
         lists = listwise.collect(model, log, start, until, until, most, ticks=2)
-        curves = listwise.fit(model.relevance, lists, [], 1, rate / 4).curves
+        memory = 0.5 ** (new / (RANKER_SHARE * max(model.facts.span, 1)))
+        curves = {LIST_CURVE: relevance.fit(model.relevance, lists, memory)}
         curves |= advance_ranker(model, log, start, until)
         curves |= advance_sources(model, log, start, until)
     model.facts.seen_until = max(start, until)
@@ -132,18 +133,14 @@ def advance_ranker(model: Model, log: Log, start: int, until: int) -> dict[str, 
 def _fit_lists(model: Model, log: Log, timeline: Timeline) -> dict[str, list[float]]:
     cuts = steps(log, timeline.ranker, timeline.validation, FOLDS)
     model.facts.half_life = best_half_life(log, [*cuts, timeline.gate])
+    model.relevance.start_from(model.facts.half_life)
     following = log.between(cuts[0], [*cuts, timeline.gate][1])
     curves = advance_sources(model, log, 0, cuts[0], following)
     examples = []
     for start, end in zip(cuts, cuts[1:], strict=False):
         examples += listwise.collect(model, log, start, end, cuts[-1], LIST_QUERIES // FOLDS)
         advance_sources(model, log, start, end)
-    gate = timeline.gate
-    checks = listwise.collect(
-        model, log, timeline.validation, gate, gate, LIST_QUERIES // 5, ticks=2
-    )
-    rate = model.settings.training.learning_rate
-    return curves | listwise.fit(model.relevance, examples, checks, 12, rate).curves
+    return curves | {LIST_CURVE: relevance.fit(model.relevance, examples)}
 
 
 def advance_sources(

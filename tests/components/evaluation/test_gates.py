@@ -70,7 +70,7 @@ def test_collapsed_coverage_is_rejected(model, gate):
 
 
 def test_a_model_that_gives_nan_is_rejected(model, gate):
-    model.relevance.linear.data[0] = torch.nan
+    model.relevance.weight[0, 0] = torch.nan
     assert "broken_lists" in failed(gate(model, champion=False))
 
 

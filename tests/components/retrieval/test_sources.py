@@ -5,9 +5,12 @@ import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 
 from watchnext.components.retrieval.cowatch import CoWatch
+from watchnext.components.retrieval.factors import Factors
 from watchnext.components.retrieval.index import VectorIndex
+from watchnext.components.retrieval.lift import Lift
 from watchnext.components.retrieval.spread import strongest
 from watchnext.core.settings import Settings
 from watchnext.features.ids import Ids
@@ -58,3 +61,39 @@ def test_the_index_reaches_its_recall_on_other_queries_and_takes_new_items(exact
     assert (
         index.bind(Ids(names), lambda new: 9 * asked[:1])(asked[:1], np.array([1])).item[0] == 5_000
     )
+
+
+@given(st.integers(0, 1_000))
+def test_the_lift_operator_is_near_the_matrix_that_it_stands_for(seed):
+    random = np.random.default_rng(seed)
+    tokens, videos = (
+        (random.random((200, n)) < random.random(n) ** 2).astype("f4") for n in (12, 9)
+    )
+    together = tokens.T @ videos
+    expected = np.outer(together.sum(1), together.sum(0)) / together.sum()
+    lift = Lift(sparse.csr_array(tokens), sparse.csr_array(videos), prior=2.0)
+    found = lift.times(np.eye(9, dtype="f4"))
+    assert np.abs(found - np.log((together + 2) / (expected + 2))).max() < 0.3
+    assert np.allclose(lift.back(np.eye(12, dtype="f4")), found.T, atol=1e-4)
+
+
+def test_a_user_with_no_history_gets_what_users_with_their_traits_watch():
+    start, random = datetime(2024, 1, 1, tzinfo=UTC), np.random.default_rng(0)
+    user = random.integers(400, size=3_000)
+    events = pl.DataFrame(
+        {
+            "user_id": user.astype(str),
+            "item_id": (user % 2 * 10 + random.integers(10, size=len(user))).astype(str),
+            "timestamp": [start + timedelta(minutes=k) for k in range(len(user))],
+        }
+    )
+    people = pl.DataFrame({"user_id": np.arange(402).astype(str), "language": ["a", "b"] * 201})
+    log = Log(events, events.clear().select("item_id"), people, Settings())
+    source = Factors(Settings().retrieval).eval()
+    source.learn(log, log.end)
+    askers = log.queries(log.users.ids.index(["400", "401"]), np.full(2, log.end))
+    found = source.bind(log.snapshot(log.end), np.zeros(20))(askers, np.full(2, 10))
+    group = log.catalog.ids.series.cast(pl.Int64).to_numpy() // 10
+    assert group[found.item].tolist() == [0] * 10 + [1] * 10
+    lift = found.match(np.zeros(20, np.int64), np.arange(20))[:, -1]
+    assert lift[group == 0].min() > 0 > lift[group == 1].max()

@@ -45,3 +45,16 @@ def test_a_hashed_table_keeps_its_size_and_reports_collisions():
     keys = Ids([str(number) for number in range(1_000)]).keys
     rate = IdTable(4, spread=1.0, hashed=4_000).collision_rate(keys)
     assert abs(rate - (1 - np.exp(-0.25))) < 0.05
+
+
+def test_attention_has_the_gradients_that_torch_finds():
+    table = table_of("a", "b", "c").train()
+    targets = [torch.ones(1, 4, requires_grad=True) for _ in range(2)]
+    weight = table.weight.clone().requires_grad_()
+    rows = weight[table.find(keys_of(["a", "c", "a"]))]
+    ((rows @ targets[0][0]).softmax(0) @ rows).square().sum().backward()
+    table.attend(Lists.of([["a", "c", "a"]]), targets[1], True, 8).square().sum().backward()
+    table.step(rate=0.1, scale=1.0, damping=0.5)
+    size = (weight.grad.square().mean(1, keepdim=True) + 0.5).sqrt()
+    assert torch.allclose(targets[0].grad, targets[1].grad, atol=1e-5)
+    assert torch.allclose(table.weight, weight - 0.1 * weight.grad / size, atol=1e-5)
