@@ -4,11 +4,13 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
+import psutil
 
 from tests.cluster import servers
 from watchnext.components.data.inbox import Inbox
@@ -26,14 +28,21 @@ EVENTS, LISTS, READS = 20_000, 5_000, 1_000
 Row = tuple[str, float]
 
 
-def seconds(work: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+def processor_seconds() -> float:
+    """Ours and the servers'. Unlike elapsed time, it does not depend on what else is running."""
+    spent = time.process_time()
+    for server in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            spent += sum(server.cpu_times()[:4])
+    return spent
 
 
-def median_ms(work: Callable[[Any], Any], arguments: list[Any]) -> float:
-    return 1e3 * float(np.median([seconds(lambda a=a: work(a)) for a in arguments]))  # type: ignore[misc]
+def mean_ms(work: Callable[[Any], Any], arguments: list[Any]) -> float:
+    work(arguments[0])
+    started = processor_seconds()
+    for argument in arguments[1:]:
+        work(argument)
+    return 1e3 * (processor_seconds() - started) / (len(arguments) - 1)
 
 
 def journals(workspace: Workspace, events: pl.DataFrame) -> Iterator[Row]:
@@ -42,9 +51,9 @@ def journals(workspace: Workspace, events: pl.DataFrame) -> Iterator[Row]:
     rows = [{name: value for name, value in row.items() if value is not None} for row in rows]
     for size, part in ((100, rows[: EVENTS // 4]), (1_000, rows[EVENTS // 4 :])):
         batches = [part[first : first + size] for first in range(0, len(part), size)]
-        rate = size / median_ms(inbox.add_events, batches) * 1e3
+        rate = size / mean_ms(inbox.add_events, batches) * 1e3
         yield f"events a second into the inbox, {size:,} a commit", rate
-    follow = min(seconds(lambda: inbox.changes(0, inbox.ends().signals)) for _ in range(3))
+    follow = mean_ms(lambda end: inbox.changes(0, end), [inbox.ends().signals] * 4) / 1e3
     yield "events a second that a worker can read back", EVENTS / follow
     users = [row["user_id"] for row in rows[:: EVENTS // READS]]
     start = inbox.ends().signals - 1_000
@@ -53,7 +62,7 @@ def journals(workspace: Workspace, events: pl.DataFrame) -> Iterator[Row]:
         inbox.changes_of(user, start)
         inbox.withdrawn(0)
 
-    yield "ms for a request's two inbox reads", median_ms(request, users)
+    yield "ms for a request's two inbox reads", mean_ms(request, users)
 
     random, now = np.random.default_rng(0), wall_clock()
     videos = events["item_id"].drop_nulls().unique().to_numpy()
@@ -67,7 +76,7 @@ def journals(workspace: Workspace, events: pl.DataFrame) -> Iterator[Row]:
         return Served(now, new_request_id(now), *place, items=items, detail=detail)
 
     flushes = [[served() for _ in range(100)] for _ in range(LISTS // 100)]
-    yield "lists a second into the served log, 100 a commit", 1e5 / median_ms(log.append, flushes)
+    yield "lists a second into the served log, 100 a commit", 1e5 / mean_ms(log.append, flushes)
     if workspace.settings.stores.database:
 
         def size_of(table: str) -> int:
@@ -84,7 +93,7 @@ def features(workspace: Workspace) -> Iterator[Row]:
     lake = sum(file.stat().st_size for file in workspace.lake.glob("events/*/*"))
     yield "bytes an event in the lake", lake / len(log.time)
     users = log.users.ids.names[:READS]
-    yield "ms for a request's online read", median_ms(store.read_user, users)
+    yield "ms for a request's online read", mean_ms(store.read_user, users)
     if workspace.settings.stores.online:
         client: Any = store.repository.redis
         keys = [key for key in client.scan_iter(count=1000) if b"user_id" in key]

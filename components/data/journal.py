@@ -6,13 +6,10 @@ from typing import Any, ClassVar
 import polars as pl
 
 from watchnext.components.data.tombstones import Tombstones
-from watchnext.core.errors import StoreError
 from watchnext.core.postgres import Postgres
 from watchnext.core.sqlite import Sqlite
 from watchnext.core.workspace import Workspace
 from watchnext.features.clock import wall_clock
-
-JournalError = StoreError
 
 
 class Journal:

@@ -23,6 +23,7 @@ _OFFERED: Final[dict[str, tuple[str, ...]]] = {
     "training": ("seed", "warm_start", "device"),
     "gates": ("list_margin", "prediction_margin", "min_users"),
     "rollout": ("mode", "steps", "step_hours", "deadline_days", "metric"),
+    "stores": ("database", "online", "files"),
     "schedule": ("ingest", "retrain", "timezone"),
 }
 """The settings that are shown at their defaults, as comments."""

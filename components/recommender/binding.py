@@ -16,13 +16,13 @@ import orjson
 import polars as pl
 
 from watchnext.components.data.inbox import RECEIVED, Cursor, Inbox
-from watchnext.components.data.journal import JournalError
 from watchnext.components.recommender import overlay
 from watchnext.components.recommender.asks import Conditions
 from watchnext.components.recommender.filters import matching
 from watchnext.components.recommender.funnel import Funnel
 from watchnext.components.recommender.model import Model
 from watchnext.core import columns as c
+from watchnext.core.errors import StoreError
 from watchnext.core.settings.pins import pinned_rules
 from watchnext.core.settings.serving import RuleSettings
 from watchnext.features import signals as s
@@ -91,7 +91,7 @@ class Binding:
         try:
             if news := self._news():
                 self._remember(*news)
-        except JournalError as error:
+        except StoreError as error:
             logging.getLogger(__name__).warning("Live events and items are left out. %s", error)
 
         rows = snapshot.rows
@@ -142,7 +142,7 @@ class Binding:
         """Closes the videos marked unavailable since the last catch-up, and says if it could."""
         try:
             names = self.inbox.withdrawn(self.applied.items) if self.inbox else []
-        except JournalError:
+        except StoreError:
             return False
         if names:
             index, items = self.ids.index(names), self.funnel.items
