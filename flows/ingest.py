@@ -11,6 +11,7 @@ from watchnext.components.data import ingest as steps
 from watchnext.components.data.feedback import stage_all
 from watchnext.components.recommender.refresh import refresh_features
 from watchnext.core.workspace import Workspace
+from watchnext.flows.cluster import parts_as_tasks
 from watchnext.flows.noting import NOTED
 
 
@@ -55,4 +56,5 @@ def commit(workspace: str, staged: Path) -> int:
 
 @task(cache_policy=NO_CACHE)
 def materialize(workspace: str) -> int:
-    return refresh_features(Workspace.open(workspace))
+    with parts_as_tasks():
+        return refresh_features(Workspace.open(workspace))
