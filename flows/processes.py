@@ -40,6 +40,25 @@ def background(
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Runs `python -m MODULE…`, and enters the block once the path `ready` answers on loopback."""
     free_port(port)
+    with spawned(module, log, environment) as process:
+        wait_for(process, port, ready, log)
+        yield process
+
+
+def wait_for(process: subprocess.Popen[bytes], port: int, ready: str, log: Path) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    # One client, since making one costs more than the starting server can spare.
+    with httpx.Client(trust_env=False) as client:
+        while not _answers(client, f"http://127.0.0.1:{port}{ready}"):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise WatchnextError(f"The server on port {port} did not start. See {log}.")
+            time.sleep(0.2)
+
+
+@contextmanager
+def spawned(
+    module: Sequence[str], log: Path, environment: Mapping[str, str] | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("wb") as output:
         # In a session of its own, Ctrl-C reaches it only after its clients have finished.
@@ -57,11 +76,6 @@ def background(
         if signal.getsignal(number) == signal.SIG_DFL
     }
     try:
-        deadline = time.monotonic() + START_SECONDS
-        while not _answers(f"http://127.0.0.1:{port}{ready}"):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise WatchnextError(f"The server on port {port} did not start. See {log}.")
-            time.sleep(0.2)
         yield process
     finally:
         process.terminate()
@@ -74,8 +88,8 @@ def background(
             signal.signal(number, handler)
 
 
-def _answers(url: str) -> bool:
+def _answers(client: httpx.Client, url: str) -> bool:
     try:
-        return httpx.get(url, trust_env=False).is_success
+        return client.get(url).is_success
     except httpx.TransportError:
         return False

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 
@@ -20,7 +21,7 @@ from watchnext.deploy.console.links import LINK_VARIABLES, ROOT, links
 from watchnext.deploy.guard import Guard
 from watchnext.deploy.home import WORKSPACE_VARIABLE
 from watchnext.flows.environment import prefect_url, use_workspace_prefect
-from watchnext.flows.processes import background, free_port
+from watchnext.flows.processes import free_port, spawned, wait_for
 
 LOOPBACK = "127.0.0.1"
 NOTE = "mlflow.note.content"
@@ -43,25 +44,37 @@ def ui(workspace: Workspace, port: int, say: Callable[[str], None]) -> None:
         everything = {"Console": f"http://{LOOPBACK}:{port}{ROOT}"} | pages
         starts: dict[str, Callable[[], None]] = {
             "Console": lambda: _console(servers, pages),
-            "MLflow": lambda: _mlflow(servers, store, everything),
-            "Prefect": lambda: _prefect(servers, everything),
+            "Prefect": lambda: _prefect(servers, pages["Prefect"]),
             "Data Docs": lambda: _data_docs(servers, docs),
+            "MLflow": lambda: _mlflow(servers, store, everything),
         }
-        for name, url in everything.items():
+        for name in filter(servers.ports.get, starts):
             try:
-                if name in servers.ports:
-                    starts[name]()
-                say(f"{name:10} {url}")
+                starts[name]()
             except TrackingError as error:  # The console is most wanted when something is down.
-                say(f"{name:10} is left out. {error}")
+                say(f"{name} is left out. {error}")
+                del everything[name]
+        for name, url in everything.items():
+            if name in servers.ports:
+                wait_for(*servers.started[name])
+            say(f"{name:10} {url}")
+        if "Prefect" in own:
+            _link_prefect(everything)
         say("Ctrl-C stops them.")
         servers.watch()
+
+
+class _Server(NamedTuple):
+    process: subprocess.Popen[bytes]
+    port: int
+    ready: str
+    log: Path
 
 
 class _Servers:
     def __init__(self, workspace: Workspace, running: ExitStack, port: int) -> None:
         self.workspace, self.running, self.ports = workspace, running, {"Console": port}
-        self.processes: dict[Path, subprocess.Popen[bytes]] = {}
+        self.started: dict[str, _Server] = {}
 
     def reserve(self, name: str) -> str:
         """The next port where it is free, so that bookmarks last, and else any."""
@@ -79,12 +92,12 @@ class _Servers:
             self.ports[name],
             self.workspace.state / "ui" / f"{name.split()[-1].lower()}.log",
         )
-        server = background([*module, str(port)], port, ready, log, environment)
-        self.processes[log] = self.running.enter_context(server)
+        process = self.running.enter_context(spawned([*module, str(port)], log, environment))
+        self.started[name] = _Server(process, port, ready, log)
 
     def watch(self) -> None:
         while True:
-            for log, process in self.processes.items():
+            for process, _, _, log in self.started.values():
                 if process.poll() is not None:
                     raise WatchnextError(f"A server stopped, so the others were too. See {log}.")
             time.sleep(0.5)
@@ -126,7 +139,7 @@ def _mlflow(servers: _Servers, store: TrackingStore, pages: Mapping[str, str]) -
     servers.start("MLflow", [*command, "--port"], "/health", environment)
 
 
-def _prefect(servers: _Servers, pages: Mapping[str, str]) -> None:
+def _prefect(servers: _Servers, url: str) -> None:
     # With no services it schedules nothing, so it can share a database with `watchnext schedule`.
     command = [
         "prefect",
@@ -137,10 +150,12 @@ def _prefect(servers: _Servers, pages: Mapping[str, str]) -> None:
         f"--host={LOOPBACK}",
         "--port",
     ]
-    api = f"{pages['Prefect']}/api"
-    servers.start("Prefect", command, "/api/health", {"PREFECT_SERVER_UI_API_URL": api})
+    servers.start("Prefect", command, "/api/health", {"PREFECT_SERVER_UI_API_URL": f"{url}/api"})
+
+
+def _link_prefect(pages: Mapping[str, str]) -> None:
     artifact = {"key": "watchnext-pages", "type": "markdown", "data": _markdown(pages, "Prefect")}
-    httpx.post(f"{api}/artifacts/", json=artifact, trust_env=False, timeout=60)
+    httpx.post(f"{pages['Prefect']}/api/artifacts/", json=artifact, trust_env=False, timeout=60)
 
 
 def _data_docs(servers: _Servers, folder: Path) -> None:

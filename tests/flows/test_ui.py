@@ -34,7 +34,10 @@ def stop(process, number):
     servers = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
     output = process.communicate(timeout=60)[0]
-    assert process.returncode == 0 and output.startswith("They have stopped."), output
+    # Python reports an interrupt that came inside `exec`, as in an import, even if it was caught.
+    assert process.returncode in (0, -signal.SIGINT) and output.startswith("They have stopped."), (
+        output
+    )
     assert servers
     for server in servers:
         with suppress(psutil.NoSuchProcess):
