@@ -25,14 +25,13 @@ _NEXT = {
 def run(as_json: AsJson = False, workspace: WorkspaceOption = Path()) -> None:
     """Retrain: ingest, validate, train, gate, and release a model that passes."""
     from watchnext.core.workspace import Workspace
-    from watchnext.flows.environment import quiet_prefect, use_workspace_prefect
+    from watchnext.flows.temporary import temporary_prefect
 
     opened = Workspace.open(workspace)
-    use_workspace_prefect(opened)
-    quiet_prefect()
-    from watchnext.flows.retrain import retrain
+    with temporary_prefect(opened):
+        from watchnext.flows.retrain import retrain
 
-    result = retrain(str(opened.root))
+        result = retrain(str(opened.root))
     if as_json:
         found = _fields(result.candidate) if result.candidate else {}
         typer.echo(json.dumps(result.model_dump(exclude={"candidate"}) | found))
