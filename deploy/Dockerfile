@@ -3,7 +3,7 @@
 FROM python:3.11-slim-bookworm AS build
 RUN python -m venv /opt/venv
 COPY . /src
-RUN /opt/venv/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[postgres,redis,s3]'
+RUN /opt/venv/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[postgres,ray,redis,s3]'
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/venv /opt/venv

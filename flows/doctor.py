@@ -12,6 +12,7 @@ from typing import Any, Final, Literal
 import httpx
 import polars as pl
 
+from watchnext.components.cluster.connection import connect, require_room
 from watchnext.components.data.inbox import Inbox
 from watchnext.components.data.lake import Lake
 from watchnext.components.experiments.record import DeploymentRecord
@@ -49,6 +50,7 @@ def examine(workspace: Workspace) -> Iterator[Finding]:
         "files": _files,
         "mlflow": _mlflow,
         "prefect": _prefect,
+        "ray": _ray,
         "machines": _machines,
     }
     for name, check in checks.items():
@@ -171,6 +173,16 @@ def _prefect(workspace: Workspace) -> Said:
             return
         problem = f"it answered {reply.status_code}"
     raise StoreError(f"Cannot use {url}: {problem}. Check that it is up, and ends in /api.")
+
+
+def _ray(workspace: Workspace) -> Said:
+    if not (compute := workspace.settings.compute).ray:
+        return
+    connect(compute)
+    require_room(compute, compute.workers)
+    yield "ok", f"{compute.ray} has room for {compute.workers} workers"
+    if files.is_local(workspace.files):
+        yield "warning", f"Each node must mount {workspace.root}. Or else set stores.files."
 
 
 def _machines(workspace: Workspace) -> Said:

@@ -39,11 +39,11 @@ def tool(name, *arguments, **options):
     return subprocess.run([program(name), *arguments], capture_output=True, text=True, **options)
 
 
-def compose(folder, secrets):
+def compose(folder, secrets, *more):
     environment = {"WORKSPACE": str(folder), "HOME": str(folder), "PATH": os.defpath}
     environment |= {name: name.lower() for name in secrets}
-    file = DEPLOY / "compose" / "compose.yaml"
-    return tool("docker-compose", "--file", file, "config", "--format=json", env=environment)
+    files = [f"--file={DEPLOY / 'compose' / name}" for name in ("compose.yaml", *more)]
+    return tool("docker-compose", *files, "config", "--format=json", env=environment)
 
 
 def parse(command):
@@ -71,6 +71,14 @@ def test_compose_accepts_its_file_and_publishes_ports_on_loopback_alone(tmp_path
             assert workspace.settings.stores != StoreSettings()
             assert str(store.items_file) == "s3://watchnext/workspace/feast/items.parquet"
             assert str(store.repository) == "redis://redis:6379/0"
+
+
+def test_composes_ray_workers_get_the_bucket_and_the_token_and_no_other_secret(tmp_path):
+    done = compose(tmp_path, [*SECRETS, "RAY_TOKEN"], "ray.yaml")
+    assert (done.returncode, done.stderr) == (0, "")
+    workers = json.loads(done.stdout)["services"]["ray"]
+    held = [name for name in (*SECRETS, "RAY_TOKEN") if name.lower() in str(workers)]
+    assert held == ["S3_SECRET", "RAY_TOKEN"] and "ports" not in workers
 
 
 @pytest.mark.parametrize("missing", SECRETS)

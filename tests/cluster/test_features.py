@@ -1,5 +1,7 @@
 """Features through S3, PostgreSQL and Redis, against those of one machine."""
 
+from pathlib import Path
+
 import pandas as pd
 import polars as pl
 import pytest
@@ -69,6 +71,16 @@ def test_feast_itself_opens_the_shared_stores_from_the_repository(new_site, user
     )
     assert shared == embedded and shared["channel_id"][0]
     assert [file.name for file in workspace.feast.iterdir()] == ["feature_store.yaml"]
+
+
+def test_a_workspace_moves_to_shared_stores_by_a_copy_of_its_lake(new_site, users):
+    alone, moved = new_site(stores={}).machine(), new_site().machine()
+    ingest(alone)
+    for file in filter(Path.is_file, alone.lake.rglob("*")):
+        (moved.lake / file.relative_to(alone.lake).as_posix()).write_bytes(file.read_bytes())
+    assert stage(moved) is None
+    refresh_features(moved)
+    assert online(moved, users) == online(alone, users)
 
 
 def test_an_emptied_redis_is_noticed_and_the_next_ingest_fills_it(new_site, users, monkeypatch):

@@ -155,6 +155,8 @@ def test_the_loop_runs_to_a_decided_rollout_and_the_replicas_agree_on_arms(story
     with registry.store.connected() as client:
         aliases = client.get_registered_model(registry.name).aliases
     assert aliases == {"champion": champion}
+    for replica in story.replicas:
+        assert replica.http.get("/console", follow_redirects=True).status_code == 200
 
 
 def test_what_one_replica_is_told_shows_in_the_others_next_list(story):

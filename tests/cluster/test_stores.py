@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
 import pytest
+import yaml
 from polars.testing import assert_frame_equal
 
 from tests.cluster.servers import BUCKET, SECRETS, eventually, spare_port
@@ -17,10 +18,13 @@ from watchnext.components.data.ingest import commit, stage
 from watchnext.components.data.lake import Lake
 from watchnext.components.data.served import Served, ServedLog, new_request_id
 from watchnext.components.experiments.record import DeploymentRecord
+from watchnext.components.training.registry import Registry
+from watchnext.components.training.tracking import Tracker
 from watchnext.core import workspace as workspaces
 from watchnext.core.errors import BusyError, StoreError, WatchnextError
 from watchnext.core.writer import WriterLock
 from watchnext.features.clock import SECOND, wall_clock
+from watchnext.flows.doctor import examine
 
 MOMENT = wall_clock() - 3600 * SECOND
 
@@ -79,7 +83,8 @@ def test_the_journals_answer_alike_on_both_databases(new_site):
     odd = 'it\'s 100% "odd"\t\\N?\n\U0001f600'
     detail, now = {"score": [0.5, 0.25]}, wall_clock()
     fields = ("recommend", odd, MOMENT, "tv", None, None, None, "salt", "control", "champion")
-    served = Served(now, new_request_id(now), *fields, "1", True, False, 1.5, ["v1", odd], detail)
+    served = Served(now, new_request_id(now), *fields, "1", True, False, 1.5)
+    served.items, served.detail = ["v1", odd], detail
     found = []
     for site in (new_site(), new_site(stores={})):
         inbox, log = Inbox(workspace := site.machine()), ServedLog(workspace)
@@ -152,6 +157,23 @@ def test_machines_that_change_the_record_at_once_lose_no_change(new_site):
     with pytest.raises(WatchnextError, match="changed while"):
         records[0].write(records[0].read().but(revision=3), "", "")
     assert records[0].read().revision == 40
+
+
+def test_mlflow_needs_no_server_with_a_database_and_a_bucket(new_site, postgres, tmp_path):
+    site = new_site()
+    tracking = {
+        "tracking_uri": postgres.address(postgres.create("tracking"), "${DATABASE_PASSWORD}"),
+        "artifact_location": f"s3://{BUCKET}/artifacts",
+    }
+    names = {"experiment": "direct", "registered_model": "direct"}
+    (site.folder / "mlflow.yaml").write_text(yaml.safe_dump(tracking | names))
+    maker, taker = site.machine(), site.machine()
+    (tmp_path / "weights").write_text("learnt")
+    with Tracker(maker).run("first") as run:
+        version = Registry(maker).register(tmp_path, run)
+    assert (Registry(taker).fetch(version) / "weights").read_text() == "learnt"
+    assert Registry(taker).mirror(version, None)
+    assert {finding.state for finding in examine(taker)} == {"ok"}
 
 
 HOLD = """

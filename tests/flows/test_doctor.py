@@ -28,10 +28,12 @@ def test_each_store_that_is_down_or_unset_is_named_with_what_to_do(tmp_path, mon
         f"stores.database=postgresql://app:${{WORD}}@{nobody}/app",
         "stores.online=${CACHE}",
         f"stores.prefect=http://{nobody}/api",
+        f"compute.ray={nobody}",
     )
     assert "Check that PostgreSQL is up" in found["database"]
     assert "${CACHE}. Set that variable" in found["online"]
     assert "Check that it is up" in found["prefect"]
+    assert "Check compute.ray" in found["ray"]
     assert "also share stores.files, tracking_uri" in found["machines"]
     assert "hunter2" not in str(found)
 
