@@ -11,6 +11,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import quote
@@ -37,12 +38,14 @@ from watchnext.components.training.candidate import latest_attempt
 from watchnext.components.training.registry import Registry
 
 QUICK = ["rollout.steps=[0.5]", "rollout.window_hours=6", "rollout.deadline_days=1"]
+UNEXPLORED = ["serving.swap_share=0", "serving.fresh_share=0"]
 USERS = [f"u{number}" for number in range(40)]
 
 
 @pytest.fixture(scope="module")
 def story(new_site, new_stores, mlflow, prefect, tmp_path_factory):
-    site = new_site(*QUICK, mlflow=mlflow, stores=new_stores() | {"prefect": prefect.url})
+    stores = new_stores() | {"prefect": prefect.url}
+    site = new_site(*QUICK, *UNEXPLORED, mlflow=mlflow, stores=stores)
     printed, bentos = [], tmp_path_factory.mktemp("bentos")
 
     def watchnext(*words, statuses=(0,), **environment):
@@ -95,11 +98,9 @@ def ingest(workspace):
 def test_replicas_serve_a_model_and_features_that_another_machine_made(story, prefect):
     assert (story.first["outcome"], story.first["version"]) == ("champion", "1")
     on_all(story, is_whole)
+    asked = {"item_ids": [f"v{n}" for n in range(50)], "timestamp": datetime.now(UTC).isoformat()}
     lists = [
-        [
-            frozenset(replica.ids("rank", user_id=user, item_ids=[f"v{n}" for n in range(50)])[:5])
-            for user in USERS
-        ]
+        [tuple(replica.ids("rank", user_id=user, **asked)[:5]) for user in USERS]
         for replica in story.replicas
     ]
     assert lists[0] == lists[1] and len(set(lists[0])) > 5
