@@ -12,7 +12,7 @@ from benchmarks.peers.results import read, show
 from benchmarks.splits import CUTS, LOGS, K, Split
 from benchmarks.study import Data, Metrics, main, measure, real, table
 from watchnext.components.recommender.funnel import BATCH, Funnel, places
-from watchnext.components.recommender.model import RELEVANCE, Model
+from watchnext.components.recommender.model import Model
 from watchnext.components.simulation import World, WorldSettings
 from watchnext.components.training import fitting
 from watchnext.components.training.timeline import Timeline
@@ -88,10 +88,10 @@ def public_logs() -> None:
     )
 
 
-def _closed_loop(seed: int) -> Metrics:
+def _closed_loop(overrides: list[str], seed: int) -> Metrics:
     """True satisfied watch time on the next day, from one model under three sets of weights."""
     world = World(WorldSettings(seed=seed, users=800))
-    data = Data.played(world, 10).set(seed)
+    data = Data.played(world, 10).set(seed, *overrides)
     log = data.log(world.users().select("user_id"))
     model = _shipped(data, log)
     fitted, found = model.weights, {}
@@ -99,7 +99,6 @@ def _closed_loop(seed: int) -> Metrics:
         "fitted": fitted,
         "clicks alone": {name: float(name == "click") for name in fitted},
         "equal": dict.fromkeys(fitted, 1.0),
-        "equal, no relevance": dict.fromkeys(fitted, 1.0) | {RELEVANCE: 0.0},
     }
     for name, model.facts.weights in choices.items():
         funnel = Funnel(model, log.snapshot(log.end))
@@ -122,7 +121,9 @@ def _closed_loop(seed: int) -> Metrics:
 
 
 def closed_loop() -> None:
-    table("Satisfied hours in a day (simulated)", [measure("closed_loop", "weights", _closed_loop)])
+    variants = {"primary=watch_seconds": ["ranker.primary=watch_seconds"], "default": []}
+    results = [measure("closed_loop", n, partial(_closed_loop, v)) for n, v in variants.items()]
+    table("Satisfied hours in a day (simulated)", results)
 
 
 if __name__ == "__main__":

@@ -15,13 +15,13 @@ from watchnext.features.log import Log
 from watchnext.features.signals import IMPRESSION, LIKED, WATCH
 from watchnext.features.state import Items, Queries
 
-RANK = 32
+RANK, TRAIT_RANK = 32, 16
 # Rarer videos and traits have too few events for any lift.
 VIDEOS, TRAITS = 50_000, 5_000
 # A fit takes each user's latest events, and the latest users that fit in this many pairs.
 EVENTS, PAIRS = 200, 15_000_000
 # The evidence at which a lift counts half, for videos, topics and traits.
-VIDEO_PRIOR, TOPIC_PRIOR, TRAIT_PRIOR = 0.03, 0.3, 20.0
+VIDEO_PRIOR, TOPIC_PRIOR, TRAIT_PRIOR = 0.025, 0.3, 12.0
 FADE = 0.85
 # Under 1, because the trending source already nominates what is merely popular.
 POPULARITY = 0.7
@@ -44,7 +44,7 @@ class Factors(Source):
         self.vocabulary = min(settings.vocabulary, VIDEOS)
         self.index = VectorIndex(settings.exact_below)
         self.met = IdTable(2 * RANK, 0.0)  # as itself, then through its topics
-        self.liked, self.trait = IdTable(RANK, 0.0), IdTable(RANK, 0.0)
+        self.liked, self.trait = IdTable(RANK, 0.0), IdTable(TRAIT_RANK, 0.0)
 
     def learn(self, log: Log, until: int) -> None:
         users, catalog = _latest_users(log, until), log.catalog
@@ -68,15 +68,19 @@ class Factors(Source):
             Lift(_per_row(met), targets, VIDEO_PRIOR),
             Lift(_per_row(met) @ topics, targets, TOPIC_PRIOR),
             Lift(_per_row(liked), targets, VIDEO_PRIOR),
-            Lift(traits[:, common], targets, TRAIT_PRIOR),
         ]
-        (by_met, by_topic, by_liked, by_trait), videos = factorise(
-            lifts, (targets.sum(axis=0) + 1) ** 0.5, RANK
-        )
+        focus = np.sqrt(targets.sum(axis=0) + 1)
+        (by_met, by_topic, by_liked), videos = factorise(lifts, focus, RANK)
         keys = catalog.ids.keys[top]
         self.met.assign(keys, np.hstack([by_met, topics @ by_topic]))
         self.liked.assign(keys, by_liked)
-        self.trait.assign(asking.traits.ids.keys[common], by_trait)
+        self.trait.adopt(keys[:0])
+        if len(common):
+            # Traits' lifts are small and many, so a shared basis would leave them out.
+            lift = Lift(traits[:, common], targets, TRAIT_PRIOR)
+            (by_trait,), for_traits = factorise([lift], focus, TRAIT_RANK)
+            self.trait.assign(asking.traits.ids.keys[common], by_trait)
+            videos = np.hstack([videos, for_traits])
         popularity = np.log(lately_watched.sum(axis=0)[top] + 0.3)
         probes = self._tastes(asking.take(slice(0, None, len(users) // 300 + 1)))[0]
         self.index.build(keys, np.column_stack([videos, popularity]).astype("f4"), probes)
@@ -91,20 +95,21 @@ class Factors(Source):
         return nominate
 
     def _tastes(self, queries: Queries) -> tuple[Array, Array]:
-        """The vector to search with, and its parts, [queries, matches, RANK + 1]."""
+        """The vector to search with, and its parts, [queries, matches, width]."""
         shown, watched, liked = (queries.recent(kind) for kind in (IMPRESSION, WATCH, LIKED))
         fading = seeds(queries, FADE)
         lately = Lists(watched.ids, fading.item, fading.start, fading.end)
         by_shown, by_watched = _added(self.met, shown), _added(self.met, watched)
-        parts = np.zeros((len(queries), len(self.matches), RANK + 1), np.float32)
+        traits = TRAIT_RANK if len(self.trait.weight) else 0
+        parts = np.zeros((len(queries), len(self.matches), RANK + traits + 1), np.float32)
         parts[:, 0, :RANK] = by_shown[:, :RANK]
         parts[:, 1:3, :RANK] = by_watched.reshape(-1, 2, RANK)
         parts[:, 2, :RANK] += by_shown[:, RANK:]
         parts[:, 3, :RANK] = _added(self.liked, liked)
         parts[:, 4, :RANK] = self.met.sums(lately, fading.strength)[:, :RANK] / 2
-        parts[:, 5, :RANK] = self.trait.sums(queries.traits)
+        parts[:, 5, RANK:-1] = self.trait.sums(queries.traits)[:, :traits]
         whole = np.array(list(self.matches.values()), np.float32) @ parts
-        whole[:, RANK] = whole.any(axis=1) * POPULARITY
+        whole[:, -1] = whole.any(axis=1) * POPULARITY
         return whole, parts
 
 

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from watchnext.features.ids import Array
 
-# Expected counts are a product of two totals. Rounding those to levels keeps their term small.
+# Expected counts are a product of two totals. Their term is interpolated between levels of each.
 LEVELS = 48
 PASSES, SPARE = 2, 8
 
@@ -61,9 +61,10 @@ def factorise(lifts: Sequence[Lift], focus: Array, rank: int) -> tuple[list[Arra
 
 
 def _levels(totals: Array) -> tuple[sparse.csr_array, Array]:
-    """Which level each total is at, one-hot, and each level's mean."""
-    logs = np.log(np.maximum(totals, 1e-5 * totals.max(initial=1e-9)))
-    level = np.digitize(logs, np.linspace(logs.min(initial=0), logs.max(initial=0), LEVELS)[1:])
-    ones = np.ones(len(totals), np.float32)
-    marks = sparse.csr_array((ones, level, np.arange(len(totals) + 1)), (len(totals), LEVELS))
-    return marks, (marks.T @ totals) / np.maximum(marks.T @ ones, 1)
+    """Each total as a mix of the two levels around it, [totals, LEVELS], and the levels."""
+    levels = totals.max(initial=1e-9) * np.geomspace(1e-5, 1, LEVELS)
+    place = np.interp(np.log(np.maximum(totals, levels[0])), np.log(levels), np.arange(LEVELS))
+    below = np.minimum(place.astype(np.int64), LEVELS - 2)
+    shares = np.column_stack([below + 1 - place, place - below]).astype(np.float32)
+    mix = shares.ravel(), (below[:, None] + [0, 1]).ravel(), 2 * np.arange(len(totals) + 1)
+    return sparse.csr_array(mix, (len(totals), LEVELS)), levels

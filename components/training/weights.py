@@ -62,23 +62,28 @@ def fit_weights(model: Model, log: Log, start: int, end: int) -> TradeOff | None
     names = [*objectives, RELEVANCE]
     initial = np.array([1.0 if name == RELEVANCE else 0.2 for name in names])
     model.facts.weights = dict(zip(names, initial.tolist(), strict=True))
-    requests = replay.at_cut(log, rows, start, replay.watchers(log, rows, start, True, USERS))
+    users = replay.watchers(log, rows, start, True, USERS)
+    requests = replay.at_cut(log, rows, start, users)
     if not objectives or not len(requests.row):
         return None
     funnel, worth, found = Funnel(model, log.snapshot(start)), gains(log, requests.row, model), []
-    done = 0
+    done, impressions = 0, replay.at_cut(log, log.between(start, end), start, users)
     for number, part in enumerate(requests.parts(BATCH)):
         scored = funnel.score(
             part.queries, funnel.candidates(part.queries, 1, [part.queries.watched])
         )
         outcome = part.outcomes(scored.pool)
         own = np.append(worth[done : done + len(part.row)], 0)[outcome]
-        found.append((scored.pool.query + number * BATCH, scored.terms, own, outcome >= 0))
+        shown = impressions.part(number * BATCH, BATCH).outcomes(scored.pool) >= 0
+        found.append((scored.pool.query + number * BATCH, scored.terms, own, outcome >= 0, shown))
         done += len(part.row)
-    query, terms, gain, watched = (np.concatenate(column) for column in zip(*found, strict=True))
+    query, terms, gain, watched, shown = map(np.concatenate, zip(*found, strict=True))
     if not gain.any():
         return None
-    weights = _likeliest(query, terms, gain, initial)
+    # Among all candidates, the fit also rewards agreeing with whatever made the log. That is a
+    # safe start, but a chosen objective is served best by what it gave where a video was shown.
+    judged = shown | (model.settings.ranker.primary is None or c.CLICK not in objectives)
+    weights = _likeliest(query[judged], terms[judged], gain[judged], initial)
     trade_off, weights = _with_floors(model, query, terms, gain, watched, weights)
     # Only ratios matter. This scale keeps weights that the user sets comparable with the rest.
     scale = max(weights[-1], weights[names.index(c.CLICK)] if c.CLICK in names else 0, 0.1)

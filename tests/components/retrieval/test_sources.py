@@ -73,7 +73,7 @@ def test_the_lift_operator_is_near_the_matrix_that_it_stands_for(seed):
     expected = np.outer(together.sum(1), together.sum(0)) / together.sum()
     lift = Lift(sparse.csr_array(tokens), sparse.csr_array(videos), prior=2.0)
     found = lift.times(np.eye(9, dtype="f4"))
-    assert np.abs(found - np.log((together + 2) / (expected + 2))).max() < 0.3
+    assert np.abs(found - np.log((together + 2) / (expected + 2))).max() < 0.02
     assert np.allclose(lift.back(np.eye(12, dtype="f4")), found.T, atol=1e-4)
 
 
