@@ -102,8 +102,9 @@ def _paired(
         outcome = "deferred"
     detail = (
         f"{new.value:.4g} against {old.value:.4g}, a gain of {difference.value:+.1%} "
-        f"({low:+.1%} to {high:+.1%}) where the margin is -{margin:.0%}"
+        f"({low:+.1%} to {high:+.1%})"
     )
+    detail += f" where the margin is -{margin:.0%}" if margin else ""
     return Check(name=name, outcome=outcome, detail=detail)
 
 

@@ -85,10 +85,14 @@ class Requests:
         keys = [REQUEST, same] if same else [REQUEST]
         history = self.history(*keys, *aggregate.meta.root_names(), of=of)
         aggregate = aggregate.alias("past__")
-        found = history.group_by(keys).agg(aggregate, any__=True)
-        found = self.frame(*keys).join(found, on=keys, how="left", maintain_order="left")
-        of_nothing = pl.lit(history.clear().select(aggregate).to_series()).first()
-        return found.select(pl.when("any__").then("past__").otherwise(of_nothing)).to_series()
+        groups = history.group_by(keys).agg(aggregate, any__=True)
+        found = self.frame(*keys).join(groups, on=keys, how="left", maintain_order="left")
+        of_nothing = history.clear().select(aggregate).item()
+        if of_nothing is None:
+            return found["past__"]
+        return found.select(
+            pl.when("any__").then("past__").otherwise(pl.lit(of_nothing))
+        ).to_series()
 
     def _column(self, name: str) -> pl.Series:
         queries, request = self._queries, self._request
@@ -106,7 +110,7 @@ class Requests:
             found = _number(queries.numbers, name)
         else:
             found = _only(queries.traits, f"{name}=")
-        return found.gather(request)
+        return _gather(found, request)
 
 
 class Pairs(Requests):
@@ -175,8 +179,9 @@ def attribute(catalog: Catalog, name: str, item: Array, time: Array) -> pl.Serie
 
 
 def _gather(column: pl.Series, index: Array) -> pl.Series:
-    at = pl.Series(index)
-    return column.gather(at.set(at < 0, None) if (index < 0).any() else at)
+    """Indexing, unlike `Series.gather`, starts no query, which costs more than the work."""
+    at, unknown = pl.Series(index.astype(np.uint32)), np.flatnonzero(index < 0)
+    return column[at.scatter(unknown, None) if len(unknown) else at]
 
 
 def _only(lists: Lists, prefix: str = "") -> pl.Series:
@@ -184,7 +189,10 @@ def _only(lists: Lists, prefix: str = "") -> pl.Series:
     (values, owner), index = lists.flat(), np.full(len(lists), -1)
     if not len(values):
         return pl.Series(dtype=pl.String).clear(len(lists))
-    names = lists.ids.series.gather(values)
+    names = _gather(lists.ids.series, values)
+    if not prefix:
+        index[owner] = np.arange(len(owner))
+        return _gather(names, index)
     wanted = np.flatnonzero(names.str.starts_with(prefix).to_numpy())
     index[owner[wanted]] = wanted
     return _gather(names, index).str.strip_prefix(prefix)

@@ -120,7 +120,8 @@ def build_candidate(
         )
         if not isinstance(parent, str):
             lineage.parent, lineage.training = version, f"warm start from version {version}"
-        label = label or (lineage.training.partition(",")[0] if shipping else "experiment")
+        kind = f"warm from v{version}" if lineage.parent else "full retrain"
+        label = label or (kind if shipping else "experiment")
         with Tracker(workspace).run(name or label) as run, training_for(workspace):
             making = Making(workspace, saved, log, run, lineage)
             making.announce(timeline.gate)
@@ -167,7 +168,7 @@ class Making:
         metrics = metrics_of(states[EVALUATED], verdict.evaluation, self.log, seconds)
         lineage.gates, lineage.metrics = report.model_dump(), metrics
         lineage.created, lineage.run_id = datetime.now(UTC), run.id
-        run.metrics(metrics)
+        pages.show_metrics(run, metrics)
         run.json(lineage.gates, "gates.json")
         run.tags({"gates": report.outcome})
         with tempfile.TemporaryDirectory(dir=workspace.state) as scratch:

@@ -11,6 +11,8 @@ from watchnext.core.workspace import Workspace
 
 ABSENT = "-"
 BOUNDS = (".low", ".high")
+# MLflow lists metrics by name, and this prefix puts the bounds after all the values.
+WITHIN = "within/"
 
 Rows = dict[str, list[str]]
 
@@ -96,7 +98,7 @@ def _cell(text: str) -> str:
 
 
 def _with_intervals(metrics: Mapping[str, float]) -> dict[str, str]:
-    cells = {name: _number(value) for name, value in metrics.items()}
+    cells = {name.removeprefix(WITHIN): _number(value) for name, value in metrics.items()}
     for name in metrics:
         if name in cells and all(name + bound in cells for bound in BOUNDS):
             low, high = (cells.pop(name + bound) for bound in BOUNDS)

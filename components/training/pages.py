@@ -3,30 +3,42 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from watchnext.components.evaluation.gates import GateReport
+from watchnext.components.recommender.bundle import MODEL_SETTINGS
+from watchnext.components.training.compare import BOUNDS, WITHIN
 from watchnext.components.training.registry import Registry
 from watchnext.components.training.tracking import Run
 from watchnext.core.settings import Settings
 
 NAME_LENGTH = 80
+# MLflow plots the metric that was logged first.
+FIRST = "ndcg_at_10"
+SHOWN = {*MODEL_SETTINGS, "serving", "gates"}
 
 
 def short(overrides: Sequence[str]) -> str:
     """For a run's name, of which a table shows only the start."""
-    text = ", ".join(re.sub(r"^(objectives|serving\.rules|training)\.", "", o) for o in overrides)
+    text = ", ".join(
+        re.sub(r"^(objectives|serving\.rules|training)\.|\.weight(?==)", "", o) for o in overrides
+    )
     return text if len(text) <= NAME_LENGTH else f"{text[: NAME_LENGTH - 1]}…"
 
 
 def show_settings(run: Run, settings: Settings) -> None:
     """A plug-in is its digest among the parameters, and its text among the files."""
     digests = {plugin.file: plugin.digest for plugin in settings.plugins}
-    run.settings(settings.model_dump(mode="json", exclude={"tune"}) | {"plugins": digests})
+    run.settings(settings.model_dump(mode="json", include=SHOWN) | {"plugins": digests})
     with run.store.connected() as client:
         for plugin in settings.plugins:
             name = plugin.file.replace("..", "up").replace("/", ".").lstrip(".")
             client.log_text(run.id, plugin.source or "", f"plugins/{name}")
+
+
+def show_metrics(run: Run, metrics: Mapping[str, float]) -> None:
+    names = sorted(metrics, key=lambda name: name != FIRST)
+    run.metrics({WITHIN * name.endswith(BOUNDS) + name: metrics[name] for name in names})
 
 
 def show_data(run: Run, fingerprint: str, batches: Sequence[int], note: str = "") -> None:

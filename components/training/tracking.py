@@ -101,18 +101,18 @@ class Tracker:
 
         `again` is the id of a run to go on with, if MLflow still has it.
         """
-        tags = {"mlflow.source.name": "watchnext", "code_version": code_version()}
+        tags = {"mlflow.source.name": f"watchnext {code_version()}", "code_version": code_version()}
         outer = [run for run in _open_runs.get() if run.store.root == self.store.root]
         if nested and outer:
             tags["mlflow.parentRunId"] = outer[-1].id
         with self.store.connected() as client:
-            experiments = [self.store.experiment_id]
-            if again and client.search_runs(experiments, f"attributes.run_id = '{again}'"):
+            experiment = self.store.experiment_id
+            if again and client.search_runs([experiment], f"attributes.run_id = '{again}'"):
                 client.update_run(again, "RUNNING")
                 client.set_tag(again, "error", "")
                 client.delete_tag(again, "error")
             else:
-                again = client.create_run(*experiments, tags=tags, run_name=name).info.run_id
+                again = client.create_run(experiment, tags=tags, run_name=name).info.run_id
         run = self.existing(str(again))
         token = _open_runs.set((*_open_runs.get(), run))
         try:

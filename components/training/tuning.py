@@ -130,7 +130,7 @@ class Search:
                 self._describe(run)
                 if isinstance(metrics := outcome().value, BaseException):
                     raise metrics
-                run.metrics(metrics)
+                pages.show_metrics(run, metrics)
                 if self.metric not in metrics:
                     known = ", ".join(
                         n for n in metrics if f"{n}.low" in metrics and n.count(".") < 2
@@ -153,7 +153,7 @@ class Search:
 
     def conclude(self, file: Path) -> None:
         best = self.study.best
-        self.parent.metrics(self.study.notes[f"metrics {best.number}"])
+        pages.show_metrics(self.parent, self.study.notes[f"metrics {best.number}"])
         self.parent.tags({"best": " ".join(best.overrides) or "as configured"})
         with self.parent.store.connected() as client:
             client.log_artifact(self.parent.id, str(file))
