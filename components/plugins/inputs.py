@@ -103,11 +103,11 @@ class Requests:
         if name in (c.USER, c.CONTEXT_ITEM):
             found = _only(queries.user if name == c.USER else queries.context_item)
         elif self._settings.features.context.get(name) == "numeric":
-            found = _number(queries.context_numbers, name)
+            found = _number(queries.context_numbers, name, len(queries))
         elif not name.startswith(USER):
             found = _only(queries.context, f"{name}=")
         elif (name := name.removeprefix(USER)) in queries.numbers.names:
-            found = _number(queries.numbers, name)
+            found = _number(queries.numbers, name, len(queries))
         else:
             found = _only(queries.traits, f"{name}=")
         return _gather(found, request)
@@ -198,8 +198,8 @@ def _only(lists: Lists, prefix: str = "") -> pl.Series:
     return _gather(names, index).str.strip_prefix(prefix)
 
 
-def _number(numbers: Features, name: str) -> pl.Series:
-    values = numbers[name] if name in numbers.names else np.full(len(numbers.values), np.nan)
+def _number(numbers: Features | None, name: str, count: int) -> pl.Series:
+    values = numbers[name] if numbers and name in numbers.names else np.full(count, np.nan)
     return pl.Series(values, dtype=pl.Float64).fill_nan(None)
 
 

@@ -159,6 +159,19 @@ def test_a_plugin_that_fails_or_would_leak_is_refused_by_name(
         rehearse(tmp_path, settings, log_of(settings))
 
 
+def test_a_plugin_sees_context_columns_and_nulls_where_a_request_has_none(tmp_path):
+    code = feature('return pl.col("price") * (pl.col("network") == "5g")')
+    settings = settings_with(
+        code, features={"context": {"price": "numeric", "network": "categorical"}}
+    )
+    log = log_of(settings, EVENTS.with_columns(price__number=2.0, network__category=pl.lit("5g")))
+    rehearse(tmp_path, settings, log)
+    (idea,), rows = own_features(settings), np.arange(600)
+    logged = idea(log.queries_at(rows), log.catalog, rows, log.item).values
+    assert 0.05 < np.isnan(logged).mean() < 0.15 and np.nanmin(logged) == 2
+    assert np.isnan(idea(log.queries(log.user, log.time), log.catalog, rows, log.item).values).all()
+
+
 def outcome(expression, **more):
     settings = settings_with(objectives={"mine": {"expression": expression, **more}})
     found = labels(log_of(settings), np.arange(600), {"mine": settings.objectives["mine"]})
