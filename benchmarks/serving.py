@@ -2,15 +2,13 @@
 
 python -m benchmarks.serving [http] [events] [large] [memory] [stages]
 
-One worker and one load generator share the machine. Catalogues and users are simulated. Workspaces
-are kept under benchmarks/out/serving; delete that folder to train them again.
+One worker and one load generator share the machine. Catalogues and users are simulated.
 """
 
 import asyncio
 import json
 import os
 import random
-import shutil
 import statistics
 import sys
 import time
@@ -19,74 +17,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 import psutil
 import uvloop
 
 import watchnext
 from benchmarks import serving_by_hand
-from watchnext.components.data.infer import init_workspace
-from watchnext.components.data.ingest import commit, stage
-from watchnext.components.data.lake import Lake
-from watchnext.components.experiments.record import Deployment, DeploymentRecord
+from benchmarks.platforms import LARGE, SMALL, USERS, workspace_of
 from watchnext.components.recommender.asks import RecommendAsk
-from watchnext.components.recommender.bundle import SHIPPED, Bundle, Lineage
-from watchnext.components.recommender.refresh import feature_origin, load_log
-from watchnext.components.simulation import World, WorldSettings
-from watchnext.components.simulation.files import write_log
-from watchnext.components.training import fitting
-from watchnext.components.training.timeline import Timeline
-from watchnext.core.workspace import Workspace
-from watchnext.features.log import Log
-from watchnext.features.rows import item_rows
-from watchnext.features.store import Snapshot, Store
 from watchnext.flows.processes import background, free_port
 
 ROOT = Path(__file__).parents[1]
 OUT = ROOT / "benchmarks" / "out" / "serving"
-SMALL, LARGE, USERS = 100_000, 1_000_000, 2_000
 SECONDS, CONNECTIONS, EVENT_BATCH, MEMORY_REQUESTS = 8, 48, 100, 200_000
-
-
-def workspace_of(videos):
-    folder = OUT / str(videos)
-    if not (folder / ".watchnext" / "deployment").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        workspace, log, model = trained(folder) if videos == SMALL else enlarged(folder, videos)
-        snapshot = Snapshot(*item_rows(log), feature_origin(workspace))
-        snapshot.write(Store(workspace.feast).items_file)
-        Bundle.write(workspace.bundle("1"), {SHIPPED: model}, snapshot, Lineage())
-        DeploymentRecord(workspace).write(Deployment(champion="1"), "promote", "benchmark")
-    shutil.rmtree(folder / ".watchnext" / "live", ignore_errors=True)
-    return Workspace.open(folder)
-
-
-def trained(folder):
-    """Default settings, on a week of a world with a fresh seed."""
-    folder.mkdir(parents=True)
-    seed = random.randrange(10**6)
-    world = World(WorldSettings(users=USERS, videos=SMALL, channels=SMALL // 50, seed=seed))
-    workspace = init_workspace(folder, *write_log(world.run(7), folder, "parquet")).workspace
-    with workspace.writing():
-        commit(workspace, stage(workspace))
-    log, lake = load_log(workspace), Lake(workspace)
-    # Requests read items from the snapshot, so Feast's online store is spared the idle ones.
-    few = Log(lake.events(), lake.items().head(1), lake.users(), workspace.settings)
-    Store(workspace.feast).refresh(few, {})
-    return workspace, log, fitting.train(log, workspace.settings, Timeline.cut(log)).model
-
-
-def enlarged(folder, videos):
-    """The same log and networks, with unwatched videos added to the catalogue and the index."""
-    shutil.copytree(workspace_of(SMALL).root, folder, ignore=shutil.ignore_patterns("deployment"))
-    workspace = Workspace.open(folder)
-    lake, model = Lake(workspace), Bundle.open(workspace.bundle("1")).model()
-    count = videos - SMALL
-    added = lake.items().select(pl.all().sample(count, with_replacement=True))
-    added = added.with_columns(item_id="idle" + pl.int_range(count).cast(pl.String))
-    log = Log(lake.events(), pl.concat([lake.items(), added]), lake.users(), workspace.settings)
-    model.neural.learn(log, log.end)
-    return workspace, log, model
 
 
 @contextmanager
@@ -195,7 +137,7 @@ def http():
     workspace = workspace_of(SMALL)
     with theirs("Empty") as client:
         empty = client.measure()
-    with theirs("ByHand", serving_by_hand.prepare(workspace, OUT / "by-hand")) as client:
+    with theirs("ByHand", serving_by_hand.prepare(workspace, workspace.root / "by-hand")) as client:
         by_hand = client.measure()
     with ours(workspace) as client:
         found = client.measure()
@@ -223,7 +165,9 @@ def large():
 
 def posted_events():
     workspace = workspace_of(SMALL)
-    pushed = serving_by_hand.pushes_a_second(serving_by_hand.prepare(workspace, OUT / "by-hand"))
+    pushed = serving_by_hand.pushes_a_second(
+        serving_by_hand.prepare(workspace, workspace.root / "by-hand")
+    )
     with ours(workspace) as client:
         batched = client.closed_loop(events, 1)
         single = client.closed_loop(lambda: events(1), 1, SECONDS / 4)
@@ -284,6 +228,7 @@ def stages():
 if __name__ == "__main__":
     parts = {"http": http, "events": posted_events, "large": large}
     parts |= {"memory": memory, "stages": stages}
+    OUT.mkdir(parents=True, exist_ok=True)
     for name in sys.argv[1:] or parts:
         result = parts[name]() | {"load_average": os.getloadavg()[0]}
         text = json.dumps(result, indent=1)

@@ -31,6 +31,8 @@ def read(kind: str) -> pl.DataFrame:
 
 
 def show(frame: pl.DataFrame) -> None:
-    with pl.Config(tbl_formatting="MARKDOWN", tbl_rows=-1, tbl_cols=-1, tbl_width_chars=200):
+    with pl.Config(
+        tbl_formatting="MARKDOWN", tbl_rows=-1, tbl_cols=-1, tbl_width_chars=250, fmt_str_lengths=60
+    ):
         pl.Config.set_tbl_hide_column_data_types(True).set_tbl_hide_dataframe_shape(True)
         print(frame.with_columns(pl.selectors.float().round(4)), end="\n\n")

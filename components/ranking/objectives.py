@@ -43,6 +43,9 @@ class Heads(nn.Module):
         self.objectives, self.weighted = dict(objectives), watch_time_weights
         for name in ("offset", "centre", "scale", "low", "high", "emphasis"):
             self.register_buffer(name, torch.zeros(len(objectives)))
+        for kind in ("binary", "regression", "watch_time"):
+            marks = torch.tensor([o.kind == kind for o in objectives.values()], dtype=torch.bool)
+            self.register_buffer(f"are_{kind}", marks, persistent=False)
 
     def fit(self, labels: Array) -> None:
         for column, objective in enumerate(self.objectives.values()):
@@ -59,8 +62,7 @@ class Heads(nn.Module):
                 self.emphasis[column] = min(0.5 / (seen.std() + 1e-3), MAX_EMPHASIS)
 
     def _are(self, kind: str) -> Tensor:
-        marks = [objective.kind == kind for objective in self.objectives.values()]
-        return torch.tensor(marks, dtype=torch.bool, device=self.offset.device)
+        return self.get_buffer(f"are_{kind}")
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Each objective's loss, summed over the rows that have its label, over the batch size."""

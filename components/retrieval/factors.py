@@ -100,7 +100,7 @@ class Factors(Source):
         fading = seeds(queries, FADE)
         lately = Lists(watched.ids, fading.item, fading.start, fading.end)
         by_shown, by_watched = _added(self.met, shown), _added(self.met, watched)
-        traits = TRAIT_RANK if len(self.trait.weight) else 0
+        traits = TRAIT_RANK if self.trait.weight.numel() else 0
         parts = np.zeros((len(queries), len(self.matches), RANK + traits + 1), np.float32)
         parts[:, 0, :RANK] = by_shown[:, :RANK]
         parts[:, 1:3, :RANK] = by_watched.reshape(-1, 2, RANK)

@@ -100,10 +100,11 @@ def _products(parts: Array, query: Array, row: Array, known: Array) -> Array:
     for pair in range(len(query)):
         if row[pair] < 0:
             continue
-        for part in range(parts.shape[1]):
-            left, right, total = parts[query[pair], part], known[at], np.float32(0)
-            for column in range(len(left)):
-                total += left[column] * right[column]
+        asker, video = np.uint64(query[pair]), np.uint64(at)
+        for part in range(np.uint64(parts.shape[1])):
+            total = np.float32(0)
+            for column in range(np.uint64(parts.shape[2])):
+                total += parts[asker, part, column] * known[video, column]
             products[pair, part] = total
         at += 1
     return products

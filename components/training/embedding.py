@@ -6,9 +6,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from numba import njit
 from torch import Tensor, nn
 
-from watchnext.components.training.entries import Entries, Gradient
+from watchnext.components.training.entries import Entries, Gradient, flat
 from watchnext.features.ids import Array, Ids, Lists
 
 
@@ -26,7 +27,7 @@ class IdTable(nn.Module):
 
     def __init__(self, width: int, spread: float, hashed: int = 0) -> None:
         super().__init__()
-        self.width, self.spread, self.hashed = width, spread, bool(hashed)
+        self.width, self.spread, self.hashed = width, spread, hashed
         self.register_buffer("keys", torch.empty(0, dtype=torch.int64))
         self.register_buffer("slots", torch.empty(0, dtype=torch.int64))
         self.register_buffer("weight", torch.randn(hashed, width) * spread)
@@ -56,13 +57,7 @@ class IdTable(nn.Module):
         self.weight.numpy()[self.find(keys)] = vectors
 
     def find(self, keys: Array) -> Array:
-        if self.hashed:
-            return keys % len(self.weight)
-        known = self.keys.numpy()
-        if not len(known):
-            return np.full(len(keys), -1)
-        at = np.minimum(np.searchsorted(known, keys), len(known) - 1)
-        return np.where(known[at] == keys, self.slots.numpy()[at], -1)
+        return self._lookup(keys)[:-1]
 
     def collision_rate(self, keys: Array) -> float:
         """The share of these ids whose row another of them has too."""
@@ -110,13 +105,17 @@ class IdTable(nn.Module):
         self._gradient.apply(self.weight.numpy(), self.squares.numpy(), rate, scale, damping)
 
     def _entries(self, lists: Lists) -> Entries | None:
-        if self.resting or not len(self.weight):
+        if self.resting or not lists.ids.names or not len(weight := self.weight.numpy()):
             return None
         if (lookup := self._rows.get(lists.ids)) is None:
-            lookup = self._rows[lists.ids] = np.append(self.find(lists.ids.keys), -1)
+            lookup = self._rows[lists.ids] = self._lookup(lists.ids.keys)
+        row, owner, even = flat(lists.values, lists.start, lists.end, lookup)
         gradient = self._gradient if self.training else None
-        entries = Entries.of(lists, lookup, self.weight.numpy(), gradient)
-        return entries if len(entries.row) else None
+        return Entries(row, owner, even, len(lists.start), weight, gradient) if len(row) else None
+
+    def _lookup(self, keys: Array) -> Array:
+        """Each key's row, and then -1, which is where an index of -1 leads."""
+        return _lookup(keys, self.keys.numpy(), self.slots.numpy(), self.hashed)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "IdTable":
         self._device = fn(torch.empty(0)).device
@@ -131,3 +130,18 @@ def dropped(lists: Lists, share: float) -> Lists:
     """Empties a random share of lists, so that a model learns to do without them."""
     gone = torch.rand(len(lists)).numpy() < share
     return Lists(lists.ids, lists.values, lists.start, np.where(gone, lists.start, lists.end))
+
+
+@njit(cache=True)
+def _lookup(keys: Array, known: Array, slots: Array, hashed: int) -> Array:
+    rows = np.full(len(keys) + 1, -1, np.int64)
+    for at, key in enumerate(keys):
+        low, high = 0, len(known)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if known[middle] < key else (low, middle)
+        if hashed:
+            rows[at] = key % hashed
+        elif low < len(known) and known[low] == key:
+            rows[at] = slots[low]
+    return rows

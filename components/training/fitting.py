@@ -130,10 +130,15 @@ def advance_ranker(model: Model, log: Log, start: int, until: int) -> dict[str, 
     return result.curves
 
 
-def _fit_lists(model: Model, log: Log, timeline: Timeline) -> dict[str, list[float]]:
+def choose_half_life(model: Model, log: Log, timeline: Timeline) -> None:
     cuts = steps(log, timeline.ranker, timeline.validation, FOLDS)
     model.facts.half_life = best_half_life(log, [*cuts, timeline.gate])
     model.relevance.start_from(model.facts.half_life)
+
+
+def _fit_lists(model: Model, log: Log, timeline: Timeline) -> dict[str, list[float]]:
+    choose_half_life(model, log, timeline)
+    cuts = steps(log, timeline.ranker, timeline.validation, FOLDS)
     following = log.between(cuts[0], [*cuts, timeline.gate][1])
     curves = advance_sources(model, log, 0, cuts[0], following)
     examples = []
