@@ -133,7 +133,13 @@ class Bundle:
             if name in tensors:
                 owner, _, leaf = name.rpartition(".")
                 setattr(model.get_submodule(owner), leaf, tensors[name])
-        model.load_state_dict(tensors)
+        try:
+            model.load_state_dict(tensors)
+        except RuntimeError:
+            raise ModelError(
+                f"The model in {self.folder} has other layers than this watchnext builds from its "
+                "settings. Use the watchnext that trained it."
+            ) from None
         return model
 
     def state_before(self, time: int) -> str | None:
