@@ -176,7 +176,10 @@ def features(root: str, _: None) -> dict:
 
 
 def feature_files(root: str, _: None) -> dict:
-    """Feast gets the values ready-made: a row for each user's or video's every change."""
+    """Feast gets the values ready-made, and only one row a day for each user and video.
+
+    Its join grows with the square of an entity's rows, so a row for each event would be far slower.
+    """
     log = load_log(Workspace.open(root))
     log.rows.select(*KEYS, event_timestamp="timestamp").write_parquet(Path(root, "asked.parquet"))
     for key, values in zip(KEYS, _point_in_time(log), strict=True):
@@ -184,7 +187,9 @@ def feature_files(root: str, _: None) -> dict:
         rows = log.rows.select(key, "timestamp").hstack(
             pl.DataFrame(values.values, names, orient="row")
         )
-        rows.unique([key, "timestamp"]).write_parquet(Path(root, f"{key}.parquet"))
+        rows.filter(
+            pl.struct(key, pl.col("timestamp").dt.date()).is_first_distinct()
+        ).write_parquet(Path(root, f"{key}.parquet"))
     return {}
 
 

@@ -154,7 +154,7 @@ class Log:
     def items(self, item: Array, time: Array) -> Items:
         history, watch = self.by_item, self.kinds.index(s.WATCH)
         start, end = history.before(item, time)
-        first = np.where(end > start, np.append(history.time, 0)[start], FOREVER)
+        first = last(history.time, start, np.minimum(start + 1, end), FOREVER)
         clock = self._clock(time)
         ticks, decayed, first_watch = self._decayed
         stop = first_watch[item] + end[:, watch] - start[:, watch]
@@ -210,9 +210,15 @@ def contexts(frame: pl.DataFrame, items: Ids) -> dict[str, Any]:
     if (numbers := context.numbers_in(frame)) is not None:
         found["context_numbers"] = numbers
     if named := context.tokens(frame.columns):
-        found["context"] = Lists.of(
-            frame.select(pl.concat_list(named).list.drop_nulls()).to_series()
-        )
+        # Contexts are few, so each is spelt out once.
+        columns = frame.select(sorted({name for one in named for name in one.meta.root_names()}))
+        kinds = columns.unique(maintain_order=True)
+        numbered = kinds.with_row_index(TIE)
+        kind = columns.join(numbered, on=kinds.columns, nulls_equal=True, maintain_order="left")[
+            TIE
+        ]
+        spelt = Lists.of(kinds.select(pl.concat_list(named).list.drop_nulls()).to_series())
+        found["context"] = spelt.take(kind.to_numpy())
     if c.DEVICE in frame.columns:
         devices = Ids.distinct(frame[c.DEVICE])
         found["device"] = Lists.single(devices, devices.index(frame[c.DEVICE]))

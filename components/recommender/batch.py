@@ -64,8 +64,9 @@ def _lists(binding: Binding, k: int, asked: Asked) -> pl.DataFrame:
 
 
 def score_pairs(model: Model, log: Log, pairs: pl.DataFrame) -> pl.DataFrame:
-    """Each objective and the final score for each row, from what was known before its time.
+    """Each objective for each row, from features as they were before its time, and the score.
 
+    The score also takes the sources' ranks, which are as of the end of the log.
     `log` must name every user and item of `pairs`.
     """
     time = micros(pairs[c.TIME]) if c.TIME in pairs.columns else np.full(len(pairs), NEVER)

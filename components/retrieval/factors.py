@@ -16,10 +16,11 @@ from watchnext.features.signals import IMPRESSION, LIKED, WATCH
 from watchnext.features.state import Items, Queries
 
 RANK, TRAIT_RANK = 32, 16
-# Rarer videos and traits have too few events for any lift.
-VIDEOS, TRAITS = 50_000, 5_000
-# A fit takes each user's latest events, and the latest users that fit in this many pairs.
-EVENTS, PAIRS = 200, 15_000_000
+# Rarer videos, topics and traits have too few events for any lift.
+VIDEOS, TOPICS, TRAITS = 50_000, 500, 5_000
+# A fit's cost follows the pairs of one user's events. To keep within this many it takes fewer of
+# each user's latest events, and then only the latest users.
+PAIRS, EVENTS = 25_000_000, (200, 140, 100, 70, 50)
 # The evidence at which a lift counts half, for videos, topics and traits.
 VIDEO_PRIOR, TOPIC_PRIOR, TRAIT_PRIOR = 0.025, 0.3, 12.0
 FADE = 0.85
@@ -47,9 +48,9 @@ class Factors(Source):
         self.liked, self.trait = IdTable(RANK, 0.0), IdTable(TRAIT_RANK, 0.0)
 
     def learn(self, log: Log, until: int) -> None:
-        users, catalog = _latest_users(log, until), log.catalog
+        (users, most), catalog = _latest_users(log, until), log.catalog
         (shown, lately_shown), (watched, lately_watched), (liked, lately_liked) = (
-            _events(log, users, until, kind) for kind in (IMPRESSION, WATCH, LIKED)
+            _events(log, users, until, kind, most) for kind in (IMPRESSION, WATCH, LIKED)
         )
         # What a user was shown says nearly as much about them as what they watched of it.
         share = 0.5 if shown.nnz else 1.0
@@ -60,7 +61,8 @@ class Factors(Source):
         top = most_active(catalog.ids, targets.sum(axis=0), self.vocabulary)
         met, liked, targets = met[:, top], liked[:, top], targets[:, top]
         topics = _matrix(catalog.tags.take(catalog.rows(top, np.full(len(top), until))))
-        topics = _per_row(topics, 0.001)
+        common = most_active(catalog.tags.ids, met.sum(axis=0) @ topics, TOPICS)
+        topics = _per_row(topics[:, common], 0.001)
         asking = log.queries(users, np.full(len(users), until))
         traits = _matrix(asking.traits)
         common = most_active(asking.traits.ids, traits.sum(axis=0), TRAITS)
@@ -118,19 +120,24 @@ def _added(table: IdTable, lists: Lists) -> Array:
     return np.asarray(table.sums(lists) / np.sqrt(lists.lengths + 1)[:, None])
 
 
-def _latest_users(log: Log, until: int) -> Array:
+def _latest_users(log: Log, until: int) -> tuple[Array, int]:
+    """The users to learn from, and how many events of each."""
     rows = log.between(0, until)
     latest = np.full(len(log.users.ids), -1)
     latest[log.user[rows]] = rows
-    events = np.minimum(np.bincount(log.user[rows], minlength=len(latest)), EVENTS)
-    users = np.argsort(-latest)[: np.count_nonzero(events)].astype(np.int32)
-    return np.compress(np.cumsum(events[users] * (events[users] + 20)) <= PAIRS, users)
+    users = np.argsort(-latest)[: np.count_nonzero(latest >= 0)].astype(np.int32)
+    counts = np.bincount(log.user[rows], minlength=len(latest))[users]
+    for most in EVENTS:
+        events = np.minimum(counts, most)
+        if (within := np.cumsum(events * (events + 20)) <= PAIRS).all():  # 20 for topics and traits
+            break
+    return users[within], most
 
 
-def _events(log: Log, users: Array, until: int, kind: str) -> list[sparse.csr_array]:
+def _events(log: Log, users: Array, until: int, kind: str, most: int) -> list[sparse.csr_array]:
     """[users, videos]: whether they met in this way, and the same weighted by how lately."""
     history = log.by_user
-    lists = history.lists(kind, *history.before(users, np.full(len(users), until))).latest(EVENTS)
+    lists = history.lists(kind, *history.before(users, np.full(len(users), until))).latest(most)
     time = history.time[entries(lists.start, lists.end)[0]]
     return [_matrix(lists), _matrix(lists, recency(log, time, until))]
 

@@ -40,7 +40,6 @@ class Task:
     batch_size: int
     embedding_rate: float = 0.0
     damping: float = 0.0
-    weight_decay: float = 0.01
     parting: Parting | None = None
 
 
@@ -103,7 +102,7 @@ def fit(
     """With `validation`, stops when its loss no longer falls and keeps the best state."""
     model, team = task.model, team or Alone()
     dense = list(model.parameters())
-    optimizer = torch.optim.AdamW(dense, rate, weight_decay=task.weight_decay, fused=True)
+    optimizer = torch.optim.AdamW(dense, rate, fused=True)
     (size,) = team.mean([len(task.examples())])
     patience = max(PATIENCE, PATIENCE_STEPS * task.batch_size / max(size, 1))
     now = team.resume(optimizer, Progress(Fit(epochs)))
