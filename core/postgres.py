@@ -3,6 +3,7 @@
 import hashlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -30,6 +31,10 @@ _SESSION: Final = f"""
     SET default_transaction_isolation = 'read committed';
     SELECT set_config('synchronous_commit', 'on', false)
     WHERE current_setting('synchronous_commit') = 'off'
+"""
+_FROM_THE_CLOCK: Final = """
+    SELECT setval(name::regclass, greatest(nextval(name::regclass), %s))
+    FROM pg_get_serial_sequence(%s, 'seq') AS name
 """
 _threads = threading.local()
 _down: set[str] = set()
@@ -102,9 +107,13 @@ class Postgres:
         return self._run(run) if asked else []
 
     def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        """Within `writing`. Each connection numbers its rows from the clock on, as `Sqlite`'s."""
         names = ", ".join(f'"{name}"' for name in columns)
 
         def run(connection: Any) -> None:
+            if (raised := f"{table}.seq") not in self._link().created:
+                connection.execute(_FROM_THE_CLOCK, (time.time_ns() // 1000, table))
+                self._link().created.add(raised)
             with connection.cursor().copy(f"COPY {table} ({names}) FROM STDIN") as copy:
                 for row in rows:
                     copy.write_row(row)

@@ -3,6 +3,7 @@
 import fcntl
 import sqlite3
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,7 +49,12 @@ class Sqlite:
         return [self.query(sql, *each) for each in values]
 
     def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        """Within `writing`."""
+        """Within `writing`. Each connection numbers its rows from the clock on, so that a table
+        restored from a backup stays ahead of its readers' cursors."""
+        if table not in (raised := vars(self._local).setdefault("raised", set())):
+            sql = "UPDATE sqlite_sequence SET seq = max(seq, ?) WHERE name = ?"
+            self._connection().execute(sql, (time.time_ns() // 1000, table))
+            raised.add(table)
         names, marks = ", ".join(f'"{name}"' for name in columns), ", ".join("?" * len(columns))
         self._connection().executemany(f"INSERT INTO {table} ({names}) VALUES ({marks})", rows)
 
@@ -92,5 +98,5 @@ class Sqlite:
         return connection
 
     def _failed(self, error: Exception) -> StoreError:
-        vars(self._local).pop("connection", None)
+        vars(self._local).clear()
         return StoreError(f"Cannot use {self.path}: {error}. Check the file and its disk.")

@@ -68,7 +68,8 @@ class Workspace:
 
     def bundle(self, version: str) -> Path:
         """The local copy of a registered version, which serves when MLflow is unreachable."""
-        return self.state / "models" / version
+        # After a move to shared stores, a number may name another model than it did here.
+        return self.state / ("fetched" if self.settings.stores.database else "models") / version
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 SETTING: Final = "stores.online"
 READ_SECONDS: Final = 1
+NOTE_SECONDS: Final = 3
 WRITE_SECONDS: Final = 60
 FILLING, CHANGING = "filling", "changing"
 """How a note begins while a refresh writes: to an empty store, or to one that can serve."""
@@ -103,7 +104,7 @@ class Repository:
     @cached_property
     def redis(self) -> "Redis":
         try:
-            return redis_client(self._url, READ_SECONDS * 10)
+            return redis_client(self._url, NOTE_SECONDS)
         except ValueError:
             raise StoreError(f"{SETTING} is not a URL that Redis accepts.") from None
 

@@ -61,7 +61,8 @@ def package(workspace: str, version: str) -> str:
 
 @task(cache_policy=NO_CACHE)
 def release(workspace: str, version: str) -> releases.Outcome:
-    return releases.release(Workspace.open(workspace), version)
+    with (opened := Workspace.open(workspace)).writing():
+        return releases.release(opened, version)
 
 
 def _end(result: Result) -> Result:

@@ -33,7 +33,9 @@ def stage_all(
 ) -> Path | None:
     """`stage`, with whatever the service has taken in since the last batch."""
     with workspace.writing():
-        inbox, cursor = Inbox(workspace), Cursor.of(Lake(workspace).cursor())
+        manifest = (lake := Lake(workspace)).manifest()
+        lake.publish_tombstones(manifest)  # The lake may have been copied in from elsewhere.
+        inbox, cursor = Inbox(workspace), Cursor.of(manifest.cursor)
         if not (inbox.database.exists() or ServedLog(workspace).database.exists()):
             return stage(workspace, events, items, users)
         expired = wall_clock() - int(workspace.settings.serving.keep_days * DAY)

@@ -210,6 +210,10 @@ class Lake:
             self._save(manifest)
         return removed
 
+    def publish_tombstones(self, manifest: Manifest) -> None:
+        if manifest.forgotten:
+            Tombstones(self.workspace).publish(manifest.salt, manifest.forgotten)
+
     def without_forgotten(self, rows: pl.DataFrame) -> pl.DataFrame:
         manifest = self.manifest()
         if not manifest.forgotten or c.USER not in rows:
@@ -263,8 +267,7 @@ class Lake:
     def _save(self, manifest: Manifest) -> None:
         with self.workspace.writing():  # which proves that the lock was not lost meanwhile
             manifest.write(self.root / "manifest.json")
-        if manifest.forgotten:
-            Tombstones(self.workspace).publish(manifest.salt, manifest.forgotten)
+        self.publish_tombstones(manifest)
 
     def _sweep(self, manifest: Manifest) -> None:
         """Deletes what an undone batch or an interrupted command left behind."""

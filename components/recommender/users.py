@@ -86,9 +86,12 @@ class Users:
 
     def mend(self) -> None:
         """Connects anew after a failure, or when the store's file has changed under us."""
-        if self.files is None:
+        started = time.monotonic()
+        if self.files is None or (not self._online and started < self._retry_at):
             return
         if (stamp := self.files.repository.stamp()) is None:
+            # A store that hangs gets a small share of the time of whoever is asking.
+            self._retry_at = started + RETRY_SECONDS + 5 * (time.monotonic() - started)
             self._lost(f"{self.files.repository} is down, or empty until the next ingest")
         elif (stamp != self._stamp or not self._online) and time.monotonic() > self._retry_at:
             store, self._stamp = self.files.reopened(), stamp

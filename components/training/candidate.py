@@ -175,7 +175,8 @@ class Making:
             items, registry = Snapshot.read(self.store.items_file), Registry(workspace)
             bundle = Bundle.write(Path(scratch) / "bundle", states, items, lineage)
             tags = {"gates": report.outcome, "training": lineage.training}
-            version = registry.register(bundle.folder, run, tags)
+            with workspace.writing():  # which proves that the lock was not lost meanwhile
+                version = registry.register(bundle.folder, run, tags)
         pages.show_gates(registry, run, version, lineage.training, report)
         if label:
             run.tags({"mlflow.runName": f"v{version} {label}"})

@@ -235,7 +235,8 @@ class Registry:
             documents = Documents(self.workspace, "registry")
             with documents.locked():
                 if (known := documents.read(IDENTITY.name)) is None:
-                    documents.write(IDENTITY.name, (known := uuid.uuid4().hex.encode()).decode())
+                    known = (_identity(root) or uuid.uuid4().hex).encode()
+                    documents.write(IDENTITY.name, known.decode())
             return json.dumps({"id": known.decode(), "host": "", "root": ""})
         if not (root / IDENTITY).exists():
             with replacing(root / IDENTITY) as scratch:
@@ -245,6 +246,8 @@ class Registry:
     def _is_us(self, signature: str) -> bool:
         """A moved workspace is the same one. A copy is not, while the original may still exist."""
         owner, ours = json.loads(signature), json.loads(self._signature())
+        if not ours["root"]:  # On shared stores, perhaps since it last signed.
+            return bool(owner["id"] == ours["id"])
         moved = owner["host"] == ours["host"] and _identity(Path(owner["root"])) != owner["id"]
         return bool(owner["id"] == ours["id"] and (owner["root"] == ours["root"] or moved))
 

@@ -102,9 +102,8 @@ def overridden(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, An
     return values
 
 
-def load_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
-    settings = read_section(Settings, path)
-    return settings.with_overrides(overrides) if overrides else settings
+def load_settings(path: Path) -> Settings:
+    return read_section(Settings, path)
 
 
 def read_section(section: type[S], path: Path) -> S:

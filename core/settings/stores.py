@@ -11,7 +11,8 @@ from watchnext.core.settings.section import Section
 
 def _like(pattern: str, example: str) -> AfterValidator:
     def checked(address: str) -> str:
-        if has_password(address):
+        # Only ${NAME} is filled in here, so any other $ is a letter of a password.
+        if has_password(re.sub(r"\$(?!\{)", "_", address)):
             raise ValueError("holds a password. Put it in the environment, and write ${NAME} here")
         if not re.fullmatch(rf"{pattern}://\S+|\$\{{\w+\}}\S*", address):
             raise ValueError(f"write an address like {example}, or ${{NAME}}")

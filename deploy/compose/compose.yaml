@@ -23,6 +23,7 @@ x-image: &image
 
 x-workspace: &workspace
   <<: *image
+  volumes: [&plugins "${WORKSPACE:?}/plugins:/workspace/plugins:ro"]
   configs:
     - {source: settings, target: /workspace/watchnext.yaml}
     - {source: tracking, target: /workspace/mlflow.yaml}
@@ -57,7 +58,7 @@ services:
       <<: *stores
       PREFECT_API_URL: http://prefect:4200/api
       WATCHNEXT_WEBHOOK_URL: ${WATCHNEXT_WEBHOOK_URL:-}
-    volumes: ["${WORKSPACE:?}/data:/workspace/data:ro"]
+    volumes: [*plugins, "${WORKSPACE:?}/data:/workspace/data:ro"]
     depends_on:
       redis: {condition: service_healthy}
       mlflow: {condition: service_healthy}

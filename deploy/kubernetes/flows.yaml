@@ -40,8 +40,10 @@ spec:
             - {name: workspace, mountPath: /workspace}
             - {name: settings, mountPath: /workspace/watchnext.yaml, subPath: watchnext.yaml}
             - {name: settings, mountPath: /workspace/mlflow.yaml, subPath: mlflow.yaml}
+            - {name: plugins, mountPath: /workspace/plugins}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: workspace, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
         - {name: settings, configMap: {name: watchnext}}
+        - {name: plugins, configMap: {name: watchnext-plugins, optional: true}}

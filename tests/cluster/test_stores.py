@@ -142,6 +142,19 @@ def test_a_cursor_passes_no_event_whose_commit_is_slow(new_site):
     assert seen + reader.events(cursor)["user_id"].to_list() == ["slow", "quick"]
 
 
+@pytest.mark.parametrize("stores", [None, {}], ids=["shared", "embedded"])
+def test_an_inbox_restored_from_a_backup_numbers_on_past_the_cursor(new_site, stores):
+    inbox = Inbox(workspace := new_site(stores=stores).machine())
+    inbox.add_events([click("before", "v1")])
+    cursor = inbox.ends().events
+    inbox.query("DELETE FROM events")
+    rewind = "ALTER TABLE events ALTER seq RESTART WITH 1"
+    inbox.query(rewind if stores is None else "UPDATE sqlite_sequence SET seq = 1")
+    with ThreadPoolExecutor(1) as pool:  # on a new connection, as after a restart
+        pool.submit(Inbox(workspace).add_events, [click("after", "v1")]).result()
+    assert inbox.events(cursor)["user_id"].to_list() == ["after"]
+
+
 def test_machines_that_change_the_record_at_once_lose_no_change(new_site):
     site = new_site()
     records = [DeploymentRecord(site.machine()) for _ in range(4)]

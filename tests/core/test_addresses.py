@@ -22,6 +22,7 @@ DATABASE = "stores.database=postgresql://127.0.0.1/app"
         ("stores.database=postgresql://app:hunter2@db/app", "holds a password"),
         ("stores.database=postgresql://db/app?password=hunter2", "holds a password"),
         ("stores.online=redis://:hunter2@cache", "holds a password"),
+        ("stores.online=redis://:$hunter2@cache", "holds a password"),
         ("stores.files=s3://key:hunter2@bucket", "holds a password"),
         ("stores.database=mysql://db/app", "like postgresql://"),
         ("stores.online=cache:6379", "like redis://"),
