@@ -15,13 +15,15 @@ class OfflineRows:
     """Once in every `keep`, a refresh adds all rows. When those are `keep` old, what came before
     them serves no read that was promised, and is deleted."""
 
-    def __init__(self, folder: Path, now: datetime, keep: timedelta, anew: bool) -> None:
+    def __init__(
+        self, folder: Path, now: datetime, keep: timedelta, anew: bool, whole: bool = False
+    ) -> None:
         if anew:
             remove(folder)
         self._folder, self._now, self._added = folder, now, 0
         wholes = {_written(file) for file in folder.glob(f"*-{_WHOLE}-*.parquet")}
         self._expired = {time for time in wholes if now - time >= keep}
-        self.whole = wholes == self._expired
+        self.whole = whole or wholes == self._expired
         """Whether this refresh must add its unchanged rows too."""
 
     def add(self, rows: pl.DataFrame) -> None:
@@ -36,6 +38,10 @@ class OfflineRows:
         for file in self._folder.glob("*.parquet") if self._expired else ():
             if _written(file) < max(self._expired):
                 remove(file)
+
+
+def written_since(folder: Path, time: datetime) -> list[Path]:
+    return [file for file in folder.glob("*.parquet") if _written(file) >= time]
 
 
 def _written(file: Path) -> datetime:

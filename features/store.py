@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sqlite3
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,12 +17,12 @@ import polars as pl
 
 from watchnext.core import columns as c
 from watchnext.core.errors import StoreError
-from watchnext.core.files import reaching, replacing
+from watchnext.core.files import is_local, reaching, read, remove, replacing
 from watchnext.core.progress import track
 from watchnext.core.settings.stores import StoreSettings
 from watchnext.core.workspace import Workspace
 from watchnext.features.log import Log
-from watchnext.features.offline import OfflineRows
+from watchnext.features.offline import OfflineRows, written_since
 from watchnext.features.repository import CHANGING, FILLING, Repository
 from watchnext.features.rows import (
     ATTRIBUTE,
@@ -168,10 +169,16 @@ class Store:
         from watchnext.features.views import ITEM_VIEW, USER_VIEW, WRITTEN_AT, feast_objects
 
         self.repository.describe()
-        # After a crash, the stores may hold rows that no snapshot lists.
-        from_scratch |= (self.repository.note() or "").startswith((FILLING, CHANGING))
+        if is_local(self.shared):  # Half-written files may name a user who is to be forgotten.
+            for file in self.shared.rglob(".*.parquet.*.tmp"):
+                remove(file)
         is_online, now, count = self.is_online(self.origin()), datetime.now(UTC), 0
         with self._changing(items.origin) as online:
+            # It stays after a crash, and says from when the offline files are not to be trusted.
+            marker = self.shared / "refreshing"
+            if (cut_off := read(marker)) is None:
+                with replacing(marker) as scratch:
+                    scratch.write_text(now.isoformat())
             with warnings.catch_warnings():
                 # Feast calls on-demand views experimental on each apply.
                 warnings.simplefilter("ignore")
@@ -185,10 +192,19 @@ class Store:
                 if file.exists():
                     before = pl.scan_parquet(str(file), glob=False).drop(_ATTRIBUTES)
                 anew = from_scratch or before.collect_schema() != parts[0].collect_schema()
-                offline = OfflineRows(self.shared / "offline" / view, now, keep, anew)
+                folder = self.shared / "offline" / view
+                if cut_off:
+                    since = datetime.fromisoformat(cut_off.decode())
+                    for left in written_since(folder, since):
+                        # A row goes offline first, so these name all that no snapshot lists.
+                        ids = pl.scan_parquet(str(left), glob=False).select(key)
+                        strays = ids.join(before.select(key), on=key, how="anti").collect()
+                        online.delete(view, strays[key])
+                        remove(left)
+                offline = OfflineRows(folder, now, keep, anew, whole=bool(cut_off))
                 pairs = _beside(parts, before, key)
                 for rows, old in track(pairs, f"Writing {view} to Feast", len(parts)):
-                    changed = rows if anew or old.is_empty() else _changed(rows, old)
+                    changed = rows if anew or cut_off or old.is_empty() else _changed(rows, old)
                     kept = rows if offline.whole else changed
                     offline.add(kept.with_columns(pl.lit(now).alias(WRITTEN_AT)))
                     gone = old.select(key).join(rows, on=key, how="anti")[key]
@@ -200,6 +216,7 @@ class Store:
             with replacing(self.users_file) as scratch:
                 pl.concat(users).sink_parquet(scratch, row_group_size=WRITE_BATCH)
             items.write(self.items_file)
+            remove(marker)
         return count
 
     @contextmanager
@@ -208,12 +225,18 @@ class Store:
         repository = self.repository
         state = FILLING if (repository.note() or FILLING).startswith(FILLING) else CHANGING
         repository.leave_note(ours := f"{state} {uuid.uuid4().hex}")
-        with (
-            repository.reaching(),
-            reaching(self.shared),
-            closing(repository.rows(self.feast.config)) as online,
-        ):
-            yield online
+        try:
+            with (
+                repository.reaching(),
+                reaching(self.shared),
+                closing(repository.rows(self.feast.config)) as online,
+            ):
+                yield online
+        except sqlite3.Error as error:
+            raise StoreError(
+                f"Cannot write {repository}: {error}. Nothing was lost: make room, or close what "
+                "holds that file, and run the command again."
+            ) from None
         if (found := repository.note()) != ours:
             repository.leave_note(state if found else FILLING)
             raise StoreError(

@@ -37,7 +37,8 @@ def require_room(settings: ComputeSettings, workers: int) -> None:
     """Ray would wait for ever for cores that the cluster does not have."""
     import ray
 
-    cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    cores = [int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]]
     if (room := sum(count // settings.worker_cpus for count in cores)) < workers:
         raise StoreError(
             f"The Ray cluster at {settings.ray} has room for {room} workers of "
@@ -50,9 +51,10 @@ def require_room(settings: ComputeSettings, workers: int) -> None:
 def reporting(what: str, *kinds: type[Exception]) -> Iterator[None]:
     from ray.exceptions import RayError
 
+    caught: tuple[type[Exception], ...] = (RayError, *kinds)
     try:
         yield
-    except (RayError, *kinds) as error:
+    except caught as error:
         cause = cause_of(Exception(str(error).strip().rpartition("\n")[2]))
         raise StoreError(
             f"{what} failed on Ray: {cause}. Each node needs this version of watchnext, the "
@@ -62,9 +64,11 @@ def reporting(what: str, *kinds: type[Exception]) -> Iterator[None]:
 
 def packed(value: Any) -> bytes:
     """For `pickle.loads`. Ray's own form would make every array read-only."""
-    from ray.cloudpickle import CloudPickler
+    from ray import cloudpickle
 
-    class Packer(CloudPickler):  # type: ignore[misc]
+    pickler: Any = cloudpickle.CloudPickler
+
+    class Packer(pickler):  # type: ignore[misc]
         def reducer_override(self, part: Any) -> Any:
             if isinstance(part, WeakKeyDictionary):  # a cache, which refills itself
                 return WeakKeyDictionary, ()

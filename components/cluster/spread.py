@@ -12,7 +12,8 @@ from watchnext.core.errors import WatchnextError
 from watchnext.core.progress import track
 from watchnext.core.settings.compute import ComputeSettings
 
-P, T = TypeVar("P"), TypeVar("T")
+P = TypeVar("P")
+T = TypeVar("T")
 Call = Callable[[], bytes]
 CANCEL_SECONDS = 60
 
@@ -26,7 +27,8 @@ class Pending(NamedTuple):
 def as_ray_task(call: Call, name: str, cpus: int) -> Pending:
     import ray
 
-    reference = ray.remote(lambda call: call()).options(name=name, num_cpus=cpus).remote(call)
+    task: Any = ray.remote(lambda call: call())
+    reference = task.options(name=name, num_cpus=cpus).remote(call)
     return Pending(reference, lambda: ray.get(reference))
 
 

@@ -72,7 +72,9 @@ class Team(Alone):
         dense = list(self.model.parameters())
         total = torch.cat([parameter.flatten() for parameter in dense])
         dist.all_reduce(total)
-        for parameter, part in zip(dense, total.split([p.numel() for p in dense]), strict=True):
+        for parameter, part in zip(
+            dense, torch.split(total, [p.numel() for p in dense]), strict=True
+        ):
             parameter.copy_(part.view_as(parameter) / self.size)
         for table, before in zip(self._tables, self._squares, strict=True):
             if len(before) and not table.resting:

@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from watchnext.components.data.lake import Lake
+from watchnext.components.data.mapping import Mapping
 from watchnext.components.recommender.partitions import partitioned_rows, stored_rows
 from watchnext.core.errors import DataError
 from watchnext.core.workspace import Workspace
@@ -23,7 +24,7 @@ def load_log(workspace: Workspace, asked: pl.DataFrame | None = None) -> Log:
 
 def refresh_features(workspace: Workspace, log: Log | None = None) -> int:
     """Brings Feast up to date with the lake, and says how many rows that took."""
-    with workspace.writing():
+    with Lake(workspace).changing():
         store, origin = Store.of(workspace), feature_origin(workspace)
         before = store.origin()
         if before == origin and store.is_online(origin):
@@ -48,7 +49,9 @@ def feature_origin(workspace: Workspace) -> dict[str, Any]:
     lake, settings = Lake(workspace), workspace.settings
     objectives = {n: o.model_dump(exclude={"weight"}) for n, o in settings.logged.items()}
     limits = settings.features.model_dump(exclude={"context"})
-    chosen = (objectives, limits, settings.data.items, settings.data.users)
+    # Where an export lies and how it is spelled change nothing that the lake already holds.
+    tables = Mapping.of(settings, "items"), Mapping.of(settings, "users")
+    chosen = (objectives, limits, [(sorted(t.columns), bool(t.source.path)) for t in tables])
     place = f"{workspace.files} {bool(settings.stores.database)}"
     return {
         "batches": [batch.number for batch in lake.batches()],

@@ -1,5 +1,6 @@
 """Rows built by partition against rows built from the whole log."""
 
+import sqlite3
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from unittest.mock import patch
@@ -16,7 +17,9 @@ from watchnext.components.data.ingest import commit, stage
 from watchnext.components.data.lake import Lake
 from watchnext.components.recommender.partitions import partitioned_rows, stored_rows
 from watchnext.components.recommender.refresh import load_log, refresh_features
+from watchnext.core.errors import StoreError
 from watchnext.features import exposure
+from watchnext.features.offline import OfflineRows
 from watchnext.features.rows import item_rows, user_rows
 from watchnext.features.store import Store
 
@@ -109,3 +112,33 @@ def test_a_refresh_writes_what_changed_and_removes_who_is_gone(tmp_path, count):
     refresh_features(cut_into(workspace, count))
     assert [store.read_user(user) for user in newcomers] == [{}] * 3
     assert_frame_equal(pl.read_parquet(store.users_file), before)
+
+
+def test_a_failed_refresh_or_a_renamed_export_costs_no_history_and_leaves_no_strays(tmp_path):
+    workspace = workspace_of(tmp_path, events_of(0))
+    store = Store(workspace.feast)
+    refresh_features(workspace)
+    history = set(store.shared.glob("offline/*/*"))
+    assert refresh_features(workspace.with_overrides(["data.items.path=renamed.parquet"])) == 0
+
+    def interrupted(user):
+        row = {"user_id": [user], "timestamp": START + timedelta(days=10), "query": "otters"}
+        batch = commit(workspace, stage(workspace, live_events=pl.DataFrame(row)))
+        full = sqlite3.OperationalError("database or disk is full")
+        with (
+            patch.object(OfflineRows, "prune", side_effect=full),
+            pytest.raises(StoreError, match="make room"),
+        ):
+            refresh_features(workspace)
+        assert store.read_user(user)
+        return batch.number
+
+    interrupted("kept")
+    (half := store.shared / ".users.parquet.0.tmp").touch()
+    refresh_features(workspace)
+    assert history < set(store.shared.glob("offline/*/*"))
+    assert not half.exists()
+    Lake(workspace).undo(interrupted("undone"))
+    refresh_features(workspace)
+    assert store.read_user("kept")
+    assert store.read_user("undone") == {}
