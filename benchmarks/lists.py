@@ -11,8 +11,9 @@ import polars as pl
 from benchmarks.peers.results import read, show
 from benchmarks.splits import CUTS, LOGS, K, Split
 from benchmarks.study import Data, Metrics, main, measure, real, table
-from watchnext.components.recommender.funnel import BATCH, Funnel, places
+from watchnext.components.recommender.funnel import BATCH, Funnel
 from watchnext.components.recommender.model import Model
+from watchnext.components.retrieval.pool import places
 from watchnext.components.simulation import World, WorldSettings
 from watchnext.components.training import fitting
 from watchnext.components.training.timeline import Timeline

@@ -19,9 +19,10 @@ from watchnext import Recommender
 from watchnext.components.data.lake import Lake
 from watchnext.components.ranking.examples import CHUNK, Examples
 from watchnext.components.recommender.batch import recommend_users
-from watchnext.components.recommender.funnel import Funnel, Scored, places
+from watchnext.components.recommender.funnel import Funnel, Scored
 from watchnext.components.recommender.model import Model
 from watchnext.components.recommender.refresh import load_log
+from watchnext.components.retrieval.pool import places
 from watchnext.components.training import fitting, loop
 from watchnext.components.training.embedding import IdTable
 from watchnext.components.training.quantiles import with_powers

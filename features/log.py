@@ -149,7 +149,8 @@ class Log:
 
     def snapshot(self, time: int) -> Items:
         count = len(self.catalog.ids)
-        return self.items(np.arange(count, dtype=np.int32), np.full(count, time))
+        items = self.items(np.arange(count, dtype=np.int32), np.full(count, time))
+        return replace(items, as_of=min(time, items.as_of))
 
     def items(self, item: Array, time: Array) -> Items:
         history, watch = self.by_item, self.kinds.index(s.WATCH)

@@ -67,6 +67,7 @@ class Items:
     traffic: Array  # [items, half-lives]: decayed watches of all items together
     watchers: Lists
     likers: Lists
+    as_of: int = FOREVER - 1  # of a snapshot of the log's past
 
     def __len__(self) -> int:
         return len(self.index)
@@ -95,7 +96,7 @@ class Items:
         return np.where(known, self.catalog.open_from[self.row], FOREVER)
 
 
-_PER_ITEM = tuple(Items.__dataclass_fields__)[3:]
+_PER_ITEM = tuple(Items.__dataclass_fields__)[3:-1]
 
 
 def _take(part: Any, rows: Array | slice) -> Any:

@@ -32,6 +32,8 @@ def health(model: Model, log: Log, store: Store) -> dict[str, float]:
         scored = funnel.recommend(query, K)
         seconds.append(time.perf_counter() - started)
         possible = (funnel.items.open_from <= log.end).sum() - query.watched.lengths[0]
+        if funnel.rules.hiders:
+            possible = len(funnel.showable(query, K, [query.watched], None))
         broken += len(scored.score) < min(K, possible) or not np.isfinite(scored.terms).all()
 
     served = queries_from(stored, [Context(u, log.end) for u in users], ids, snapshot.layout, limit)

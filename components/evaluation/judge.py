@@ -13,8 +13,9 @@ from watchnext.components.plugins.inputs import REQUEST, Pairs, attribute_names
 from watchnext.components.plugins.parts import parts_of
 from watchnext.components.plugins.review import Review, own_checks
 from watchnext.components.recommender.bundle import Bundle
-from watchnext.components.recommender.funnel import BATCH, Funnel, places
+from watchnext.components.recommender.funnel import BATCH, Funnel
 from watchnext.components.recommender.model import Model
+from watchnext.components.retrieval.pool import places
 from watchnext.core import columns as c
 from watchnext.core.settings import Settings
 from watchnext.features.log import Log

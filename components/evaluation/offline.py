@@ -8,8 +8,9 @@ import torch
 from watchnext.components.evaluation import estimates, replay
 from watchnext.components.evaluation.estimates import Estimate
 from watchnext.components.ranking.examples import Examples
-from watchnext.components.recommender.funnel import BATCH, Funnel, places
-from watchnext.components.recommender.model import Model
+from watchnext.components.recommender.funnel import BATCH, Funnel
+from watchnext.components.recommender.model import TRENDING, Model
+from watchnext.components.retrieval.pool import places
 from watchnext.components.training import loop
 from watchnext.components.training.weights import satisfied
 from watchnext.core.settings.serving import RuleSettings
@@ -74,6 +75,15 @@ class Window:
         offered = funnel.shortlists(queries, [queries.watched])
         for name, lists in zip(funnel.model.sources, offered.item, strict=True):
             found.metrics |= _list_metrics(f"source.{name}.", self.returning, lists[:, :K])
+        if funnel.rules.hiders:  # Or the baseline would win by showing what the model may not.
+            shown = funnel.showable(queries, K, [queries.watched], None)
+            shown = shown.take(np.lexsort((-funnel.trending[shown.item], shown.query)))
+            shown, lists = (
+                shown.take(np.flatnonzero(places(shown.query) < K)),
+                np.full((len(queries), K), -1),
+            )
+            lists[shown.query, places(shown.query)] = shown.item
+            found.metrics |= _list_metrics(f"source.{TRENDING}.", self.returning, lists)
         pooled = self.returning.outcomes(offered.pool(funnel.model.quotas))
         reached = np.isin(np.arange(len(self.returning.row)), pooled)
         found.metrics["pool_recall"] = estimates.mean(reached, self.returning.query, len(queries))

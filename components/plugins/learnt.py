@@ -14,7 +14,6 @@ from watchnext.core import columns as c
 from watchnext.core.errors import PluginError
 from watchnext.core.settings import Settings
 from watchnext.features.attributes import Catalog, Features
-from watchnext.features.clock import FOREVER
 from watchnext.features.ids import Array
 from watchnext.features.state import Items, Queries
 
@@ -50,7 +49,7 @@ class OwnSource(Source):
         self.part, self.settings = part, settings
 
     def bind(self, items: Items, trending: Array) -> Nominate:
-        catalog, known = items.catalog, items.open_from < FOREVER
+        catalog, known = items.catalog, items.open_from <= items.as_of
         videos = catalog.frame.select(inputs.attribute_names(catalog))[items.row].with_columns(
             catalog.ids.series.alias(c.ITEM), trending=trending
         )

@@ -3,13 +3,14 @@
 import ast
 import importlib.util
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from watchnext.components.plugins.inputs import PLACE
+from watchnext.components.plugins.inputs import PLACE, USER
 from watchnext.components.plugins.learnt import OwnFeature, OwnSource, own_features, own_sources
 from watchnext.components.plugins.parts import Part, is_learnt, load, parts_of
 from watchnext.components.recommender.own_rules import OwnRule
@@ -25,7 +26,7 @@ from watchnext.features.rows import Context, Layout, queries_from
 from watchnext.features.state import Items, Queries
 
 REQUESTS, ALONE, VIDEOS = 400, 16, 8
-CLOCKS = ("datetime.now", "datetime.utcnow", "Timestamp.now", ".today", "time.time", "time.time_ns")
+CLOCKS = (".datetime.now", ".utcnow", ".Timestamp.now", ".today", ".time_ns")
 READERS = ("open", "loadtxt", "genfromtxt", "fromfile")
 # A column is feedback in disguise when its usual value is this much rarer on watches.
 TELLING_GAP, ENOUGH_ROWS = 0.7, 30
@@ -39,7 +40,7 @@ def rehearse(root: Path, settings: Settings, log: Log) -> None:
     if not settings.plugins:
         return
     for plugin in settings.plugins:
-        for line, problem in _outside_inputs(plugin, root):
+        for line, problem in (*_outside_inputs(plugin, root), *_unknown_attributes(plugin, log)):
             raise PluginError(f"Plug-in {plugin.file}, line {line}: {problem}")
     rows = np.unique(np.linspace(0, len(log.time) - 1, REQUESTS, dtype=np.int64))
     queries, items, item = log.queries_at(rows), log.snapshot(log.end), log.item[rows]
@@ -65,7 +66,7 @@ def _outside_inputs(plugin: Plugin, root: Path) -> Iterator[tuple[int, str]]:
         if isinstance(node, ast.Call):
             called = ast.unparse(node.func)
             last = called.rpartition(".")[2]
-            if called.endswith(CLOCKS):
+            if _reads_clock(node):
                 yield node.lineno, f"{called} is not the time of a logged request. Use `timestamp`."
             if learnt and (last in READERS or last.startswith(("read_", "scan_"))):
                 advice = "Put the values in the items or users table, which keeps their history."
@@ -76,6 +77,24 @@ def _outside_inputs(plugin: Plugin, root: Path) -> Iterator[tuple[int, str]]:
                 if _is_local((name or "").partition(".")[0], root):
                     advice = "Copy what it needs into the plug-in, or install it as a package."
                     yield node.lineno, f"{name} would not travel with the model. {advice}"
+
+
+def _reads_clock(call: ast.Call) -> bool:
+    """`datetime.time(22)` and Polars' `dt.time()` do not."""
+    called = f".{ast.unparse(call.func)}"
+    if called.endswith(".time"):
+        return called in (".time", ".time.time") and not call.args and not call.keywords
+    return called.endswith(CLOCKS)
+
+
+def _unknown_attributes(plugin: Plugin, log: Log) -> Iterator[tuple[int, str]]:
+    """A request cannot tell a misspelt attribute from one that its user lacks."""
+    known = [USER + name for name in log.users.frame.columns if name not in (c.USER, c.VALID_FROM)]
+    for node in ast.walk(ast.parse(plugin.source or "")):
+        name = node.value if isinstance(node, ast.Constant) else None
+        if isinstance(name, str) and re.fullmatch(r"user\.\w+", name) and name not in known:
+            line = getattr(node, "lineno", 1)
+            yield line, f"there is no {name}. Users have: {', '.join(known) or 'no attributes'}."
 
 
 def _is_local(package: str, root: Path) -> bool:

@@ -12,8 +12,9 @@ from watchnext.components.cluster.spread import spread
 from watchnext.components.recommender.api import Recommender
 from watchnext.components.recommender.binding import Binding
 from watchnext.components.recommender.elsewhere import Portable
-from watchnext.components.recommender.funnel import BATCH, Funnel, places
+from watchnext.components.recommender.funnel import BATCH, Funnel
 from watchnext.components.recommender.model import Model
+from watchnext.components.retrieval.pool import places
 from watchnext.core import columns as c
 from watchnext.core.progress import track
 from watchnext.core.settings.compute import ComputeSettings

@@ -13,7 +13,7 @@ from watchnext.components.ranking.relevance import log_popularity, situations, s
 from watchnext.components.recommender.model import TRENDING, Model
 from watchnext.components.recommender.own_rules import unhidden
 from watchnext.components.recommender.rules import Ranking, Rules
-from watchnext.components.retrieval.pool import DEPTH, Pool, Shortlists
+from watchnext.components.retrieval.pool import DEPTH, Pool, Shortlists, places
 from watchnext.components.retrieval.popular import trending_scores
 from watchnext.components.retrieval.source import Nominations
 from watchnext.core.settings.pins import pinned_rules
@@ -50,12 +50,6 @@ class Scored:
     def first(self, k: int) -> "Scored":
         """Each query's first `k` pairs, in the order that they have."""
         return self.take(np.flatnonzero(places(self.pool.query) < k))
-
-
-def places(query: Array) -> Array:
-    """Each pair's place within its query, from 0."""
-    place: Array = np.arange(len(query)) - np.searchsorted(query, query)
-    return place
 
 
 class Funnel:

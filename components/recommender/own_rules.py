@@ -8,7 +8,7 @@ import numpy as np
 
 from watchnext.components.plugins.inputs import PLACE, Pairs, per_pair
 from watchnext.components.plugins.parts import Part
-from watchnext.components.retrieval.pool import DEPTH, Pool
+from watchnext.components.retrieval.pool import DEPTH, Pool, places
 from watchnext.core import columns as c
 from watchnext.core.settings import Settings
 from watchnext.features.ids import Array, Lists
@@ -40,7 +40,7 @@ class OwnRule:
     def __call__(self, ranking: "Ranking") -> Array:
         """As a re-ranker. A pair that gets no new score keeps its own."""
         query = ranking.query
-        given = {c.SCORE: ranking.score.copy(), PLACE: _places(query) + 1}
+        given = {c.SCORE: ranking.score.copy(), PLACE: places(query) + 1}
         score = self.values(ranking.queries, ranking.items, query, ranking.item, **given)
         return np.lexsort((-np.where(np.isnan(score), ranking.score, score), query))
 
@@ -70,13 +70,8 @@ def unhidden(
         depth = min(DEEPER * max(depth, DEPTH), DEEPEST)
         more = sifted(queries.take(rows), depth, [lists.take(rows) for lists in blocked])
         more = more.take(np.lexsort((~more.rank.any(axis=1), more.query)))
-        more = more.take(np.flatnonzero(_places(more.query) < k + DEPTH))
+        more = more.take(np.flatnonzero(places(more.query) < k + DEPTH))
         parts = pool.take(np.flatnonzero(~short[pool.query])), replace(more, query=rows[more.query])
         pool = Pool(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
         pool = pool.take(np.argsort(pool.query, kind="stable"))
     return pool
-
-
-def _places(query: Array) -> Array:
-    place: Array = np.arange(len(query)) - np.searchsorted(query, query)
-    return place

@@ -69,7 +69,10 @@ class Rules:
         order = np.arange(len(ranking.item))
         for reranker in self.rerankers:
             moved = reranker(ranking)
+            # A plug-in may lift any video, and the running minimum would flatten all below it.
+            kept = ranking.score if isinstance(reranker, OwnRule) else None
             order, ranking = order[moved], ranking.reordered(moved)
+            ranking = ranking if kept is None else replace(ranking, score=kept)
         return order, ranking.score
 
 

@@ -30,6 +30,12 @@ class Pool:
         return Pool(*(column[pairs] for column in vars(self).values()))
 
 
+def places(query: Array) -> Array:
+    """Each pair's place within its query, from 0."""
+    place: Array = np.arange(len(query)) - np.searchsorted(query, query)
+    return place
+
+
 @dataclass(frozen=True)
 class Shortlists:
     """Each source's best admissible videos, [sources, queries, depth], padded with -1."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from watchnext.components.data import ingest
 from watchnext.components.data.lake import Lake
-from watchnext.components.recommender.refresh import refresh_features
+from watchnext.components.recommender.refresh import feature_origin, refresh_features
 from watchnext.components.training import pages
 from watchnext.components.training.candidate import (
     Candidate,
@@ -15,6 +15,7 @@ from watchnext.components.training.candidate import (
 from watchnext.components.training.reweigh import reweigh
 from watchnext.core.errors import SettingsError
 from watchnext.core.workspace import Workspace
+from watchnext.features.store import Store
 
 
 def run_experiment(
@@ -27,10 +28,10 @@ def run_experiment(
     with saved.writing():
         if origin:
             _require_same_stores(overrides)
-            refresh_features(saved)
+            _refresh(saved)
             return reweigh(saved, origin, overrides, name)
         workspace = prepared(saved, overrides)
-        refresh_features(saved)
+        _refresh(saved)
         return build_candidate(workspace, shipping=False, name=name, label=pages.short(overrides))
 
 
@@ -46,7 +47,26 @@ def prepared(saved: Workspace, overrides: Sequence[str]) -> Workspace:
                 ingest.validate(saved, staged)
                 ingest.commit(saved, staged)
     _, champion = champion_of(saved) or (None, None)
-    return with_pins_of(champion, saved).with_overrides(overrides)
+    workspace = with_pins_of(champion, saved).with_overrides(overrides)
+    for name in ("history_length", "engaged_users"):
+        kept = getattr(saved.settings.features, name)
+        if getattr(workspace.settings.features, name) > kept:
+            raise SettingsError(
+                f"--set cannot raise features.{name} above the {kept} that Feast holds. Raise it "
+                "in watchnext.yaml, and run `watchnext ingest`."
+            )
+    return workspace
+
+
+def _refresh(saved: Workspace) -> None:
+    wanted = feature_origin(saved)["settings"]
+    if Store.of(saved).origin().get("settings", wanted) != wanted and champion_of(saved):
+        raise SettingsError(
+            "watchnext.yaml has changed what Feast holds since the last ingest, and the champion "
+            "serves from that too. Run `watchnext ingest` to apply the change, or undo it and "
+            "try it with --set."
+        )
+    refresh_features(saved)
 
 
 def _require_same_stores(overrides: Sequence[str]) -> None:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from watchnext.components.evaluation import replay
-from watchnext.components.recommender.funnel import Funnel, places
+from watchnext.components.recommender.funnel import Funnel
 from watchnext.components.recommender.model import Model
+from watchnext.components.retrieval.pool import places
 from watchnext.components.training import loop
 from watchnext.components.training.timeline import steps
 from watchnext.components.training.weights import satisfied

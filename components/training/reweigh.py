@@ -52,7 +52,8 @@ def _changed(saved: Workspace, version: str, bundle: Bundle, overrides: Sequence
     own = bundle.applied_to(saved).settings
     own = with_pins(own, {k: pin for k, pin in bundle.pins.items() if k.startswith(RULES)})
     learnt = {plugin.file: plugin for plugin in own.plugins if is_learnt(plugin)}
-    plugins = dict(learnt)
+    files = {*learnt, *(plugin.file for plugin in saved.settings.plugins)}
+    plugins = {plugin.file: plugin for plugin in own.plugins if plugin.file in files}
     for plugin in saved.settings.plugins:
         if plugin.file not in learnt and not is_learnt(plugin):
             plugins[plugin.file] = plugin

@@ -22,7 +22,7 @@ from watchnext.components.training.study import Study, Trial
 from watchnext.components.training.timeline import Timeline
 from watchnext.components.training.tracking import Run, Tracker
 from watchnext.components.training.trial import OutOfTime, run_trial
-from watchnext.core.errors import ModelError, SettingsError, WatchnextError
+from watchnext.core.errors import DataError, ModelError, PluginError, SettingsError, WatchnextError
 from watchnext.core.files import replacing
 from watchnext.core.settings import overridden
 from watchnext.core.workspace import SETTINGS_FILE, Workspace
@@ -138,10 +138,7 @@ class Search:
                     raise SettingsError(
                         f"tune.metric: there is no {self.metric}. There are: {known}."
                     )
-        except (
-            ModelError,
-            SettingsError,
-        ) as error:  # It diverged, or its settings do not go together.
+        except (ModelError, SettingsError, PluginError, DataError) as error:
             if not trial.overrides:
                 raise
             logger.warning("%s failed. %s", name, error)

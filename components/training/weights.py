@@ -8,8 +8,9 @@ from scipy import optimize
 
 from watchnext.components.evaluation import replay
 from watchnext.components.ranking.objectives import labels
-from watchnext.components.recommender.funnel import BATCH, Funnel, places
+from watchnext.components.recommender.funnel import BATCH, Funnel
 from watchnext.components.recommender.model import RELEVANCE, Model
+from watchnext.components.retrieval.pool import places
 from watchnext.core import columns as c
 from watchnext.features import signals
 from watchnext.features.ids import Array

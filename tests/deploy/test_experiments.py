@@ -1,5 +1,6 @@
 """The workspace in docs/example, with two context columns: trained, served and retrained."""
 
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -155,10 +156,8 @@ def test_two_versions_of_a_plugin_serve_side_by_side_and_an_edit_changes_neither
     made = run_experiment(
         Workspace.open(workspace.root), ["serving.rules.per_channel=10"], origin="1"
     )
-    assert (
-        made.report.outcome == "rejected"
-        and "0 places (plug-in plugins/rules.py)" in made.report.summary()
-    )
+    assert made.report.outcome == "rejected"
+    assert re.search(r"[1-9]\d*0 places \(plug-in plugins/rules.py\)", made.report.summary())
     rules.write_text("raise RuntimeError")
 
     lengths = dict(Lake(workspace).items().select("item_id", "duration_seconds").rows())
@@ -178,6 +177,16 @@ def test_from_refuses_a_change_that_needs_training(example):
     ):
         with pytest.raises(SettingsError, match="keeps the networks of version 1"):
             run_experiment(example.workspace, [change], origin="1")
+
+
+def test_train_refuses_to_rebuild_the_features_that_the_champion_serves_from(workspace):
+    before = Store.of(workspace).origin()
+    with pytest.raises(SettingsError, match="above the 100 that Feast holds"):
+        run_experiment(workspace, ["features.history_length=200"])
+    edited = edit(workspace, features=CHANGES["features"] | {"history_length": 5})
+    with pytest.raises(SettingsError, match="the champion serves from that too"):
+        run_experiment(edited)
+    assert Store.of(workspace).origin() == before
 
 
 def weights(**exponents):

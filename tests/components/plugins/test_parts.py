@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from watchnext import Pairs
 from watchnext.components.data.merge import merge_events
-from watchnext.components.plugins.learnt import own_features
+from watchnext.components.plugins.learnt import own_features, own_sources
 from watchnext.components.plugins.rehearsal import rehearse
 from watchnext.components.ranking.objectives import labels
 from watchnext.core.errors import DataError, PluginError, SettingsError
@@ -226,3 +226,30 @@ def test_a_context_column_that_comes_only_with_a_click_is_refused(otherwise, tmp
     paid = EVENTS.with_columns(price__number=pl.when("click").then(price).otherwise(otherwise))
     with pytest.raises(DataError, match="features.context.price .* gives the click away"):
         rehearse(tmp_path, settings, log_of(settings, paid))
+
+
+def test_a_source_is_not_shown_videos_published_after_its_snapshot():
+    settings = settings_with(
+        """
+        @watchnext.source(size=5)
+        def newest(videos):
+            return videos.select("item_id", score=pl.col("published_at").dt.epoch("s"))
+        """
+    )
+    items = ITEMS.tail(29).with_columns(
+        published_at=pl.Series([START + timedelta(hours=n - 20) for n in range(29)])
+    )
+    log = Log(merge_events(EVENTS, list(OBJECTIVES)), items, USERS, settings)
+    nominate = own_sources(settings)["newest"].bind(log.snapshot(log.time[130]), np.zeros(30))
+    found = nominate(log.queries_at(np.array([130])), np.array([5]))
+    assert log.catalog.ids.names[found.item[0]] == "v22"
+
+
+def test_a_misspelt_user_attribute_is_refused_and_a_time_of_day_is_not(tmp_path):
+    def rule(test):
+        return settings_with(f"import datetime\n@watchnext.hide\ndef idea(pairs): return {test}")
+
+    night = rule("pl.col('timestamp').dt.time() > datetime.time(22)")
+    rehearse(tmp_path, night, log_of(night))
+    with pytest.raises(PluginError, match="no user.contry. Users have: user.age, user.country"):
+        rehearse(tmp_path, misspelt := rule("pl.col('user.contry') == 'de'"), log_of(misspelt))
