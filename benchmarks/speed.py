@@ -3,7 +3,7 @@
 python -m benchmarks.speed [ranker] [candidates] [features] [batch] [run]
 
 Each side runs in a process of its own on one thread, and is timed in CPU seconds as the median of
-three. `candidates` needs WATCHNEXT_TEST_DATA. `run` uses every core, and is timed once.
+three. `candidates` needs WATCHNEXT_TEST_DATA. `run` is timed once.
 """
 
 import json
@@ -118,8 +118,10 @@ def run(folder: Path) -> list[dict]:
         root = folder / str(events)
         _here("simulate", root, [events, events // 100])
         words = [sys.executable, "-m", "watchnext.cli", "run", "--workspace", root]
-        rows.append({"input": events} | _measured(words, {"BENTOML_HOME": str(folder)})[1])
-    return [row | {"ratio": row["elapsed"] / rows[0]["elapsed"]} for row in rows]
+        rows.append(
+            {"input": events} | _measured(words, ONE_THREAD | {"BENTOML_HOME": str(folder)})[1]
+        )
+    return [row | {"ratio": row["CPU"] / rows[0]["CPU"]} for row in rows]
 
 
 if __name__ == "__main__":

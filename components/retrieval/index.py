@@ -36,7 +36,7 @@ class Search:
             known = self.index.reconstruct_batch(row[row >= 0])
             if parts is not None:
                 return _products(parts, query, row, known)
-            return _products(vectors[:, None], query, row, known) - strength[query, :1]
+            return np.asarray(_products(vectors[:, None], query, row, known) - strength[query, :1])
 
         return Nominations(self.item[found.ravel()], strength.ravel(), start, end, match)
 

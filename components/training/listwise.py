@@ -74,4 +74,6 @@ def _examples(funnel: Funnel, requests: replay.Replay, log: Log) -> ListExamples
     weight, negative = np.zeros((count, SLOTS), np.float32), np.zeros((count, SLOTS), bool)
     inputs[at] = features.half()
     weight[at], negative[at] = watched / np.sqrt(hits[pool.query]), ~watched
-    return ListExamples(inputs, situation[hits > 0], *map(torch.from_numpy, (weight, negative)))
+    return ListExamples(
+        inputs, situation[torch.from_numpy(hits > 0)], *map(torch.from_numpy, (weight, negative))
+    )
