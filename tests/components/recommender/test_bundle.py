@@ -85,4 +85,4 @@ def test_mlflow_loads_and_queries_the_champion_and_holds_the_pictures(trained):
         "trade_off.png",
     } <= files
     assert run.data.params["ranker.experts"] == "4" and run.data.tags["data_fingerprint"]
-    assert run.data.metrics["click.auc.low"] > 0.6
+    assert run.data.metrics["within/click.auc.low"] > 0.6
