@@ -1,5 +1,7 @@
 """Two Ray nodes. Their workers start in a folder of their own, and share only the stores."""
 
+import os
+import signal
 import socket
 import tempfile
 
@@ -9,13 +11,14 @@ from polars.testing import assert_frame_equal
 
 from tests.cluster import nodes
 from tests.cluster.servers import HOST
+from watchnext.components.cluster import training
 from watchnext.components.cluster.spread import spread
 from watchnext.components.data.inbox import Inbox
 from watchnext.components.data.ingest import commit, stage
 from watchnext.components.recommender.api import Recommender, open_bundle
 from watchnext.components.recommender.batch import SPREAD_FROM, recommend_users
 from watchnext.components.recommender.refresh import load_log, refresh_features
-from watchnext.components.training import tuning
+from watchnext.components.training import loop, tuning
 from watchnext.components.training.candidate import build_candidate
 from watchnext.core.errors import DataError, StoreError
 from watchnext.features.rows import item_rows, user_rows
@@ -118,6 +121,51 @@ def test_spread_lists_are_those_of_one_machine_live_events_included(cluster, wor
     )
     assert watch["item_id"] not in there.filter(user_id=users[0])["item_id"]
     assert_frame_equal(here, there, rel_tol=1e-4)
+
+
+def test_two_workers_match_one_process_though_one_is_killed(
+    cluster, workspace, alone, monkeypatch, tmp_path
+):
+    work = training._work
+
+    def watched_work(*arguments):
+        """Each worker notes the passes that it begins. One dies a few steps into the third."""
+        from watchnext.components.cluster.team import Team
+
+        begin, stepped = Team.begin, Team.stepped
+
+        def noting(team, epoch):
+            with (tmp_path / f"{type(team.model).__name__}-{team.rank}").open("a") as passes:
+                print(epoch, file=passes)
+            begin(team, epoch)
+
+        def dying(team, step):
+            if (team.rank, team.epoch, step) == (1, 3, 3) and not (tmp_path / "killed").exists():
+                (tmp_path / "killed").write_text(type(team.model).__name__)
+                os.kill(os.getpid(), signal.SIGKILL)
+            stepped(team, step)
+
+        Team.begin, Team.stepped = noting, dying
+        work(*arguments)
+
+    def first_fits_only(task, epochs, rate, validation=None):
+        """Starting workers for each of the later, short fits would only make the test slow."""
+        return (loop.fit if validation is None else fit)(task, epochs, rate, validation)
+
+    fit = training.fit
+    monkeypatch.setattr(training, "fit", first_fits_only)
+    monkeypatch.setattr(training, "_work", watched_work)
+    together = build_candidate(workspace.with_overrides([cluster, "compute.min_steps=0"]), False)
+
+    assert {f"{model}-{rank}" for model in ("Ranker", "CandidateNetwork") for rank in (0, 1)} < {
+        file.name for file in tmp_path.iterdir()
+    }
+    passes = (tmp_path / f"{(tmp_path / 'killed').read_text()}-1").read_text().split()
+    assert passes.count("1") == 1
+    assert passes.count("3") == 2
+    assert together.metrics["click.nce"] == pytest.approx(alone.metrics["click.nce"], rel=0.01)
+    assert together.report.outcome == alone.report.outcome == "passed"
+    assert not list(workspace.scratch.glob("checkpoints/**/*.pt"))
 
 
 def test_trials_run_side_by_side_on_workers(cluster, workspace, monkeypatch):
