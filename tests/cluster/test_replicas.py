@@ -253,7 +253,7 @@ def test_no_credential_is_in_a_log_a_store_a_bundle_or_a_bento(story, s3, postgr
 
     for searched in ("safetensors", "bento.yaml", "MLmodel", ".log", "feature_store.yaml"):
         assert any(name.endswith(searched) for name in texts), searched
-    assert b"stores.database" in texts["mlflow.params"] and b"Champion" in texts["prefect.flow_run"]
+    assert b"ranker.experts" in texts["mlflow.params"] and b"Champion" in texts["prefect.flow_run"]
     forms = {form.encode() for each in SECRETS.values() for form in (each, quote(each, safe=""))}
     assert [name for name, text in texts.items() if any(form in text for form in forms)] == []
     needed = next(text for name, text in texts.items() if name.endswith("python/requirements.txt"))
