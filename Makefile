@@ -8,10 +8,8 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
 # Every benchmark that can be run: those on the public logs need WATCHNEXT_TEST_DATA.
 # For one of them: make bench BENCHMARKS=NAME
-RUNNABLE = $(shell grep -l __main__ benchmarks/*.py)
-ON_LOGS = $(shell grep -lE 'WATCHNEXT_TEST_DATA|benchmarks.splits' benchmarks/*.py)
-SKIPPED = $(if $(WATCHNEXT_TEST_DATA),,$(ON_LOGS))
-BENCHMARKS ?= $(basename $(notdir $(filter-out $(SKIPPED),$(RUNNABLE))))
+ON_LOGS = experiments lists user_centric youtube
+BENCHMARKS ?= gates ingest serving speed stores $(if $(WATCHNEXT_TEST_DATA),$(ON_LOGS))
 
 .PHONY: help install demo test test-cluster lint wheel-check bench peers
 .NOTPARALLEL:

@@ -126,7 +126,8 @@ def run(folder: Path) -> list[dict]:
 
 if __name__ == "__main__":
     known = {part.__name__: part for part in (ranker, candidates, features, batch, run)}
-    for name in sys.argv[1:] or known:
+    possible = [n for n in known if n != "candidates" or os.environ.get("WATCHNEXT_TEST_DATA")]
+    for name in sys.argv[1:] or possible:
         with tempfile.TemporaryDirectory() as scratch:
             table = pl.DataFrame(known[name](Path(scratch)))
         print(f"{known[name].__doc__} Load average {os.getloadavg()[0]:.1f}.", flush=True)
